@@ -1,0 +1,37 @@
+"""Installs sdesolve, sdekernels and sdecast."""
+
+from setuptools import find_packages, setup
+
+# kernels/ is a source root, not a package: a package of that name would shadow Hugging Face's.
+packages = find_packages(include=["sdesolve*", "sdecast*"]) + find_packages("kernels")
+
+setup(
+    name="sdesolve",
+    version="0.1.0.dev0",
+    description="Neural SDEs on fused Triton and Numba kernels, and continuous-time weather ensembles",
+    python_requires=">=3.11",
+    packages=packages,
+    package_dir={"sdekernels": "kernels/sdekernels"},
+    package_data={"": ["py.typed"]},
+    install_requires=[
+        "torch>=2.11",
+        "numpy>=2",
+        "numba>=0.62",
+        "triton>=3.6; sys_platform == 'linux'",
+        "platformdirs",
+        "xarray",
+        "netCDF4",
+        "zarr>=3",
+        "dask",
+        "lightning>=2.5",
+        "jsonargparse[signatures]",
+        "safetensors",
+        "matplotlib",
+        "tqdm",
+    ],
+    extras_require={
+        "test": ["pytest", "pytest-benchmark", "hypothesis", "ruff", "mypy", "scipy", "torchsde", "scoringrules"],
+        "peers": ["jax", "diffrax"],
+    },
+    entry_points={"console_scripts": ["sdecast = sdecast.__main__:main"]},
+)
