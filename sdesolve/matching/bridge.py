@@ -121,6 +121,7 @@ class Bridge(Gaussian):
         mu, dmu = _legendre_series(corrections.mean, a)
         log_c, dlog_c = _legendre_series(corrections.log_scale, a)
         w, dw, c2 = a * (1 - a), 1 - 2 * a, (2 * log_c).exp()
+        require(c2.isfinite(), "Polynomial.log_scale is so large that the bridge's scale overflows")
         s = (self.delta**2 + w * c2).sqrt()
         return (self._mean(a, mu), s), (self.x1 - self.x0 + dw * mu + w * dmu, c2 * (dw / 2 + w * dlog_c) / s)
 

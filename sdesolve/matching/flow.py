@@ -58,26 +58,18 @@ class Flow(Posterior):
         return eps
 
     def _score(self, z: Tensor, t: Tensor) -> Tensor:
-        return self._score_from(self._noise(z, t), t)
-
-    def _motion(self, eps: Tensor, t: Tensor) -> Motion:
-        # One call of F serves all three, so that they agree when F is random, as with dropout.
-        with recording("F"):
-            eps = watched(eps)
-        held: list[Tensor] = []
-
-        def sample(t: Tensor) -> tuple[Tensor]:
-            held.append(self._sample(eps, t))
-            return (held[0],)
-
-        (z,), (velocity,) = with_rates("F", sample, t)
-        return Motion(z, velocity, self._score_of_draw(eps, held[0], t))
-
-    def _score_from(self, eps: Tensor, t: Tensor) -> Tensor:
+        eps = self._noise(z, t)
         with recording("F"), primitive_layers():
             eps = watched(eps)
             z = self._sample(eps, t)
         return self._score_of_draw(eps, z, t)
+
+    def _motion(self, eps: Tensor, t: Tensor) -> Motion:
+        with recording("F"):
+            eps = watched(eps)
+            (z,), (velocity,) = with_rates("F", lambda t: (self._sample(eps, t),), t)
+        motion = Motion(z, velocity, self._score_of_draw(eps, z, t))
+        return motion if torch.is_grad_enabled() else Motion(*(part.detach() for part in motion))
 
     def _score_of_draw(self, eps: Tensor, z: Tensor, t: Tensor) -> Tensor:
         """The score at z = F(eps, t), where z carries the graph from eps."""
