@@ -1,0 +1,116 @@
+"""The two back ends, and the memory that their kernels work on."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import importlib.util
+import math
+import os
+import threading
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+
+from .program import Program
+
+DTYPES = {torch.float32: "f32", torch.float64: "f64"}
+_MODULES = {"numba": ".cpu.kernel", "triton": ".gpu.kernel"}
+_HUGE = 1 << 22
+_compiling = threading.RLock()
+
+
+class Kernel(Protocol):
+    """A compiled program. `fits` is false if it spills badly or needs more than the chip has."""
+
+    lanes: int
+    fits: bool
+
+    def workers(self, tiles: int, work: float, memory: int = 0) -> int:
+        """How many workers to share the tiles among, if a lane does `work` operations and a worker needs `memory`."""
+
+    def __call__(self, tiles: int, workers: int, arguments: dict[str, Any]) -> None:
+        """Run on the program's buffers (contiguous tensors) and integers, given by name."""
+
+
+@functools.cache
+def _has_triton() -> bool:
+    return importlib.util.find_spec("triton") is not None
+
+
+def backend_for(device: torch.device) -> str | None:
+    """The back end whose kernels run on a device, if there is one."""
+    return "numba" if device.type == "cpu" else "triton" if device.type == "cuda" and _has_triton() else None
+
+
+def unavailable(backend: str, device: torch.device) -> str | None:
+    """Why a back end cannot run on a device, or None if it can."""
+    if backend == "triton" and not _has_triton():
+        return "Triton is not installed (pip install triton; Linux only)"
+    interpreted = backend == "triton" and os.environ.get("TRITON_INTERPRET") == "1"
+    if backend_for(device) == backend or interpreted:
+        return None
+    return f"the {backend} back end runs on {'the CPU' if backend == 'numba' else 'CUDA'}, but the data is on {device}"
+
+
+@functools.cache
+def module(backend: str) -> Any:
+    """A back end's `lanes(dtype, members, width)` and `Kernel(program)`, imported on first use."""
+    return importlib.import_module(_MODULES[backend], __package__)
+
+
+class Kernels:
+    """The variants of one program. `build(backend, *variant)` makes each when it is first needed."""
+
+    def __init__(self, build: Callable[..., Program]) -> None:
+        self._build = build
+        self._made: dict[Hashable, Kernel] = {}
+
+    def __call__(self, *key: Any) -> Kernel:
+        if key not in self._made:
+            with _compiling:
+                if key not in self._made:
+                    self._made[key] = _kernel(key[0], self._build(*key))
+        return self._made[key]
+
+
+_by_digest: dict[tuple[str, str], Kernel] = {}
+
+
+def _kernel(backend: str, program: Program) -> Kernel:
+    key = backend, program.digest()
+    if key not in _by_digest:
+        _by_digest[key] = module(backend).Kernel(program)
+    return _by_digest[key]
+
+
+if hasattr(os, "register_at_fork"):  # a child must not inherit a compile that is half done
+    os.register_at_fork(
+        before=_compiling.acquire, after_in_parent=_compiling.release, after_in_child=_compiling.release
+    )
+
+
+def _huge(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    """NumPy asks Linux for huge pages, which makes the first write to a large block several times faster."""
+    count = math.prod(shape)
+    raw = np.empty(count + 32, f"f{dtype.itemsize}")
+    skip = -raw.__array_interface__["data"][0] % 128 // dtype.itemsize
+    return torch.from_numpy(raw[skip : skip + count].reshape(shape))
+
+
+def allocator(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Callable[[], torch.Tensor]:
+    """A function that returns fresh, uninitialised tensors."""
+    if math.prod(shape) * dtype.itemsize >= _HUGE and device.type == "cpu":
+        return functools.partial(_huge, shape, dtype)
+    return functools.partial(torch.empty, *shape, dtype=dtype, device=device)
+
+
+def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    return allocator(shape, dtype, device)()
+
+
+def is_plain(x: torch.Tensor) -> bool:
+    """False for the batched cotangents of a vectorised Jacobian, which have no memory of their own."""
+    return torch._C._has_storage(x)

@@ -1,0 +1,1 @@
+"""The CPU back end: Numba compiles each program, with explicit vectors across lanes."""

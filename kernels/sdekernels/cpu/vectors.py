@@ -1,0 +1,126 @@
+"""LLVM vectors, loops and memory, as the CPU emitter and its micro-kernels use them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeAlias
+
+from llvmlite import ir
+from numba.core import cgutils
+
+from ..graph import BITS
+
+Value: TypeAlias = Any  # llvmlite's classes carry no type information
+I32, I64 = ir.IntType(32), ir.IntType(64)
+
+
+def scalar_type(dtype: str) -> Value:
+    return {"f32": ir.FloatType(), "f64": ir.DoubleType()}.get(dtype) or ir.IntType(BITS[dtype])
+
+
+def is_vector(value: Value) -> bool:
+    return isinstance(value.type, ir.VectorType)
+
+
+def constant(kind: Value, numbers: Sequence[float]) -> Value:
+    return ir.Constant(ir.VectorType(kind, len(numbers)), [kind(number) for number in numbers])
+
+
+def _suffix(kind: Value) -> str:
+    return f"v{kind.count}{kind.element.intrinsic_name}" if isinstance(kind, ir.VectorType) else kind.intrinsic_name
+
+
+class Builder(ir.IRBuilder):
+    """An instruction builder that knows the tile's lane count."""
+
+    def __init__(self, block: Value, lanes: int) -> None:
+        super().__init__(block)
+        self.lanes = lanes
+
+    def vector_type(self, dtype: str) -> Value:
+        return ir.VectorType(scalar_type(dtype), self.lanes)
+
+    def shuffle(self, a: Value, b: Value, indices: Sequence[int]) -> Value:
+        return self.shuffle_vector(a, b, constant(I32, indices))
+
+    def splat(self, value: Value, count: int = 0) -> Value:
+        if is_vector(value):
+            return value
+        one = self.insert_element(ir.Constant(ir.VectorType(value.type, 1), ir.Undefined), value, I32(0))
+        return self.shuffle(one, one, [0] * (count or self.lanes))
+
+    def join(self, vectors: Sequence[Value]) -> Value:
+        """Equally long vectors end to end, padded to a power of two of them."""
+        while len(vectors) > 1:
+            pairs = zip(vectors[::2], [*vectors[1::2], vectors[-1]], strict=False)
+            vectors = [self.shuffle(a, b, range(2 * a.type.count)) for a, b in pairs]
+        return vectors[0]
+
+    def intrinsic(self, name: str, *args: Value, returns: Value = None) -> Value:
+        kind = ir.FunctionType(returns or args[0].type, [arg.type for arg in args])
+        name = f"llvm.{name}.{_suffix(args[-1].type)}"
+        return self.call(cgutils.get_or_insert_function(self.module, kind, name), args)
+
+    def any(self, mask: Value) -> Value:
+        return self.intrinsic("vector.reduce.or", mask, returns=ir.IntType(1)) if is_vector(mask) else mask
+
+    def at(self, pointer: Value, index: Value) -> Value:
+        return self.gep(pointer, [I64(index) if isinstance(index, int) else index])
+
+    def affine(self, index: Value, scale: int, offset: Value = 0) -> Value:
+        """index * scale + offset."""
+        index, offset = (I64(x) if isinstance(x, int) else x for x in (index, offset))
+        return self.add(self.mul(index, I64(scale)), offset)
+
+    def read(self, pointer: Value, index: Value, count: int) -> Value:
+        """`count` consecutive numbers, at any alignment."""
+        kind = ir.VectorType(pointer.type.pointee, count)
+        return self.load(self.bitcast(self.at(pointer, index), kind.as_pointer()), align=4)
+
+    def write(self, value: Value, pointer: Value, index: Value) -> None:
+        self.store(value, self.bitcast(self.at(pointer, index), value.type.as_pointer()), align=4)
+
+    def local(self, kind: Value, count: int = 1) -> Value:
+        """Stack memory, which LLVM turns into registers if it is only indexed by constants."""
+        with self.goto_entry_block():
+            return self.alloca(kind, count)
+
+    def table(self, numbers: Sequence[int]) -> Value:
+        values = ir.Constant(ir.ArrayType(I64, len(numbers)), list(numbers))
+        stored = cgutils.global_constant(self.module, self.module.get_unique_name("table"), values)
+        return self.bitcast(stored, I64.as_pointer())
+
+    @contextmanager
+    def counted(self, count: Value) -> Iterator[Value]:
+        """A loop that LLVM leaves as it is: it is vectorised already, and unrolling it only slows the compile."""
+        count = I64(count) if isinstance(count, int) else count
+        before, body, after = self.block, self.append_basic_block(), self.append_basic_block()
+        self.cbranch(self.icmp_signed(">", count, I64(0)), body, after)
+        self.position_at_end(body)
+        index = self.phi(I64)
+        index.add_incoming(I64(0), before)
+        yield index
+        following = self.add(index, I64(1))
+        index.add_incoming(following, self.block)
+        branch = self.cbranch(self.icmp_signed("<", following, count), body, after)
+        hints = [["llvm.loop.unroll.disable"], ["llvm.loop.isvectorized", I32(1)]]
+        identity = self.module.add_metadata([self.module.get_unique_name("loop"), *hints])
+        identity.operands = (identity, *identity.operands[1:])  # LLVM wants a loop's metadata to name itself first
+        branch.set_metadata("llvm.loop", identity)
+        self.position_at_end(after)
+
+    def repeat(self, count: int, body: Callable[[Value], object], unroll: bool) -> None:
+        if unroll:
+            for index in range(count):
+                body(I64(index))
+        else:
+            with self.counted(count) as index:
+                body(index)
+
+    def blocks(self, count: int, size: int, body: Callable[[Value, int], object]) -> None:
+        """Cover range(count) with `body(start, length)`: whole blocks in a loop, and then the remainder."""
+        whole, rest = divmod(count, size)
+        self.repeat(whole, lambda n: body(self.affine(n, size), size), unroll=whole <= 1)
+        if rest:
+            body(I64(whole * size), rest)

@@ -1,0 +1,132 @@
+"""Derivatives of a graph, as graphs. At kinks they follow torch's conventions."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from .functions import FUNCTIONS
+from .graph import Node, components, const, dense, gather, ordered, reduce, slot, where, widen
+
+# op: (cotangent, result, *arguments) -> the cotangent of each argument
+_RULES: dict[str, Callable[..., Sequence[Node | None]]] = {
+    "add": lambda c, y, a, b: (c, c),
+    "sub": lambda c, y, a, b: (c, -c),
+    "mul": lambda c, y, a, b: (c * b, c * a),
+    "div": lambda c, y, a, b: (c / b, -(c * (y / b))),
+    "fma": lambda c, y, a, b, _: (c * b, c * a, c),
+    "neg": lambda c, y, a: (-c,),
+    "abs": lambda c, y, a: (c * ((a > 0).to(a.dtype) - (a < 0).to(a.dtype)),),
+    "sqrt": lambda c, y, a: (c / (y + y),),
+    "where": lambda c, y, chosen, a, b: (None, where(chosen, c, 0), where(chosen, 0, c)),
+    "surrogate": lambda c, y, value, proxy: (None, c),
+    "sum": lambda c, y, a: (widen(c, a.width),),
+    "dense": lambda c, y, x, weights: (dense(c, weights, x.width, not y.attr), None),
+    "floor": lambda c, y, a: (None,),
+    "cast": lambda c, y, a: (None,),
+    "peak": lambda c, y, a: (None,),
+}
+
+
+@dataclass
+class Pullback:
+    """`leaves` maps each input that was reached to its cotangent.
+
+    A dense layer's weights get a sum over lanes of outer products, listed as (weights, row factor, column factor).
+    """
+
+    leaves: dict[Node, Node] = field(default_factory=dict)
+    outers: list[tuple[Node, Node, Node]] = field(default_factory=list)
+
+
+def scatter(cotangent: Node, targets: Sequence[Sequence[int]]) -> Node:
+    """Component k of the result is the sum of the components `targets[k]` of `cotangent`."""
+    zero = const(-0.0, cotangent.dtype)  # adding minus zero changes nothing, so compilers drop it
+    depth = max(map(len, targets))
+    if depth > len(targets):
+        sums = [reduce("sum", gather([cotangent], group)) if group else zero for group in targets]
+        return gather(sums, range(len(sums)))
+    layers = [
+        gather([cotangent, zero], [group[n] if n < len(group) else cotangent.width for group in targets])
+        for n in range(depth)
+    ]
+    return sum(layers[1:], layers[0])
+
+
+def _pull(node: Node, cotangent: Node) -> Sequence[Node | None]:
+    if node.op == "gather":
+        targets: dict[Node, list[list[int]]] = {source: [[] for _ in range(source.width)] for source in node.args}
+        for position, (source, k) in enumerate(components(node)):
+            targets[source][k].append(position)
+        return [None if source.op == "const" else scatter(cotangent, targets[source]) for source in node.args]
+    if node.op in FUNCTIONS:
+        return [cotangent * slope for slope in FUNCTIONS[node.op].slopes(node, *node.args)]
+    return _RULES[node.op](cotangent, node, *node.args)
+
+
+def vjp(outputs: Sequence[Node], cotangents: Sequence[Node], wanted: Callable[[Node], bool]) -> Pullback:
+    """Pull `cotangents` back to the nodes that `wanted` accepts."""
+    order = ordered(outputs)
+    active: set[Node] = set()
+    for node in order:
+        if node.real and (wanted(node) or any(arg in active for arg in node.args)):
+            active.add(node)
+    pending: dict[Node, list[Node]] = defaultdict(list)
+    for output, cotangent in zip(outputs, cotangents, strict=True):
+        pending[output].append(cotangent)
+    result = Pullback()
+    for node in reversed(order):
+        if node not in active or not pending[node]:
+            continue
+        cotangent = sum(pending[node][1:], pending[node][0])
+        if wanted(node):
+            result.leaves[node] = cotangent
+            continue
+        if node.op == "dense" and node.args[1] in active:
+            x, weights = node.args
+            result.outers.append((weights, x, cotangent) if node.attr else (weights, cotangent, x))
+        for arg, part in zip(node.args, _pull(node, cotangent), strict=True):
+            if part is not None:
+                pending[arg].append(reduce("sum", part) if arg.width == 1 else part)
+    return result
+
+
+def cotangent_of(whole: Node, leaves: dict[Node, Node]) -> Node:
+    """The cotangent of a slot, put together from those of its slices."""
+    name, start = whole.attr
+    zero = const(-0.0, whole.dtype)
+    padded = []
+    for leaf, cotangent in leaves.items():
+        if leaf.attr[0] == name:
+            inside = [k + start - leaf.attr[1] for k in range(whole.width)]
+            padded.append(gather([cotangent, zero], [k if 0 <= k < leaf.width else leaf.width for k in inside]))
+    return widen(sum(padded, zero), whole.width)
+
+
+def named(*names: str) -> Callable[[Node], bool]:
+    """Accepts the slots of these inputs."""
+    return lambda node: node.op == "slot" and node.attr[0] in names
+
+
+def jvp(output: Node, argument: Node, tangent: Node) -> Node:
+    """The derivative of `output` along `tangent` of the slot `argument`: the transpose of the linear pullback."""
+    dual = slot("dual", 0, output.dtype, output.width)
+    pulled = cotangent_of(argument, vjp([output], [dual], named(argument.attr[0])).leaves)
+    return cotangent_of(dual, vjp([pulled], [tangent], named("dual")).leaves)
+
+
+def reads(output: Node, name: str) -> list[frozenset[int]]:
+    """For each component of `output`, the components of the named input that it is computed from."""
+    found: dict[Node, list[frozenset[int]]] = {}
+    for node in ordered([output]):
+        if named(name)(node):
+            found[node] = [frozenset([node.attr[1] + k]) for k in range(node.width)]
+        elif node.op == "gather":
+            found[node] = [found[source][k] for source, k in components(node)]
+        elif node.pointwise and node.args:
+            columns = [found[arg] * (node.width // arg.width) for arg in node.args]
+            found[node] = [frozenset().union(*row) for row in zip(*columns, strict=True)]
+        else:
+            found[node] = [frozenset().union(*(found[node.args[0]] if node.args else ()))] * node.width
+    return found[output]

@@ -1,0 +1,53 @@
+"""Evaluates a graph with torch operations, which autograd can differentiate to any order."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from .graph import Node, ordered
+
+_TYPES = {"f32": torch.float32, "f64": torch.float64, "bool": torch.bool}
+_OPERATIONS: dict[str, Callable[..., Tensor]] = {
+    "and": operator.and_,
+    "or": operator.or_,
+    "xor": operator.xor,
+    "fma": lambda a, b, c: a * b + c,
+    "sum": lambda x: x.sum(-1, keepdim=True),
+    "peak": lambda x: x.detach().amax(-1, keepdim=True),
+    "surrogate": lambda value, proxy: value.detach() + (proxy - proxy.detach()).nan_to_num(0, 0, 0),
+}
+
+
+def _apply(node: Node, args: list[Tensor]) -> Tensor:
+    if node.op == "const":
+        return torch.tensor(node.attr, dtype=_TYPES[node.dtype], device="cpu")
+    if node.op == "cast":
+        return args[0].to(_TYPES[node.dtype])
+    if node.op == "dense":
+        x, weights = args
+        matrix = weights.view(-1, node.width) if node.attr else weights.view(node.width, -1).T
+        return x @ matrix
+    if node.op == "gather":
+        lanes = torch.broadcast_shapes(*(x.shape[:-1] for x in args))
+        device = max(args, key=Tensor.dim).device
+        return torch.cat([x.to(device).expand(*lanes, x.shape[-1] if x.dim() else 1) for x in args], -1)[..., node.attr]
+    return (_OPERATIONS.get(node.op) or getattr(torch, node.op))(*args)
+
+
+def evaluator(roots: Sequence[Node]) -> Callable[[Callable[[Node], Tensor]], list[Tensor]]:
+    """A function that evaluates `roots`, given one that returns each slot's value, with components on the last axis."""
+    order = ordered(roots)
+    constants = {node: _apply(node, []) for node in order if node.op == "const"}
+    order = [node for node in order if node not in constants]
+
+    def evaluate(read: Callable[[Node], Tensor]) -> list[Tensor]:
+        values = dict(constants)
+        for node in order:
+            values[node] = read(node) if node.op == "slot" else _apply(node, [values[arg] for arg in node.args])
+        return [values[root] for root in roots]
+
+    return evaluate

@@ -1,0 +1,1 @@
+"""The GPU back end: each program is printed as a Triton kernel."""

@@ -1,0 +1,74 @@
+"""The Wiener kernel: linear recurrences driven by the noise. It makes paths, plain normals and Brownian bridges."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+
+from .. import backends
+from ..graph import Node
+from ..program import Program
+from .layout import FieldTile, Keys, Runs, split_field
+
+
+def build(backend: str, dtype: str, parts: int, each: bool, runs: Runs) -> Program:
+    program = Program(backends.module(backend).lanes("f32"), narrow=False)
+
+    def tile_body(number: Node) -> None:
+        tile = FieldTile(program, number, each, runs)
+        program.let(*tile.identity(), tile.block, tile.rows.offset, tile.rows.valid)
+
+        def advance(row: Node, *x: Node) -> Sequence[Node]:
+            step, stream, output = (program.load("index", "i64", row * 3 + k) for k in range(3))
+            inputs = [*x, *(tile.normals(step, stream + k, dtype) for k in range(parts))]
+            start = row * (2 * parts * parts)
+            following = []
+            for i in range(parts):
+                terms = [program.load("weights", dtype, start + (2 * parts * i + j)) * v for j, v in enumerate(inputs)]
+                following.append(sum(terms[1:], terms[0]))
+            program.let(*following)
+
+            def store() -> None:
+                for k, value in enumerate(following):
+                    program.store_rows(f"out{k}", tile.rows.shifted(output * tile.page), value)
+
+            program.when(output >= 0, store)
+            return following
+
+        program.loop(program.integer("rows"), advance, *[program.zeros(dtype, runs.length)] * parts)
+
+    program.tiles(tile_body)
+    return program
+
+
+_kernels = backends.Kernels(build)
+
+
+def walk(
+    backend: str, keys: Keys, index: torch.Tensor, weights: torch.Tensor, outputs: int, members: int, size: int
+) -> list[torch.Tensor]:
+    """Run x <- A x + B z from x = 0, for every element of a (members, size) field, where x and z have k parts.
+
+    `weights` is (rows, k, 2 k) and holds [A B]. `index` is (rows, 3): the step and first stream of the normals z, and
+    the output that takes x, or -1. Returns k tensors of shape (outputs, members, size).
+    """
+    rows, parts = weights.shape[:2]
+    results = [backends.empty((outputs, members, size), weights.dtype, weights.device) for _ in range(parts)]
+    if members * size:
+        runs, tiles, layout = split_field(members, size, backends.module(backend).lanes("f32"))
+        kernel = _kernels(backend, backends.DTYPES[weights.dtype], parts, keys.each, runs)
+        arguments = {"index": index, "weights": weights, "rows": rows, **layout, **keys.arguments}
+        arguments |= {f"out{k}": result for k, result in enumerate(results)}
+        kernel(tiles, kernel.workers(tiles, 150 * rows * parts), arguments)
+    return results
+
+
+def normals(
+    backend: str, keys: Keys, steps: torch.Tensor, stream: int, members: int, size: int, dtype: torch.dtype
+) -> torch.Tensor:
+    """The standard normals of these steps: (steps, members, size)."""
+    count = len(steps)
+    index = torch.stack([steps, torch.full_like(steps, stream), torch.arange(count, device=steps.device)], 1)
+    weights = torch.arange(2, dtype=dtype, device=steps.device).repeat(count, 1, 1)
+    return walk(backend, keys, index, weights, count, members, size)[0]

@@ -1,0 +1,1 @@
+"""Counter-based noise: seeds, per-step draws, Wiener paths and Brownian objects."""

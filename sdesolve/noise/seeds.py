@@ -1,0 +1,85 @@
+"""From a user's seed to Philox keys and streams.
+
+The counter is (member, step, block of four components, stream). In the stream word, bits 0 and 1 are the part (the
+increment, the space-time area, the Levy area), bit 2 is set when time runs backwards, and the rest numbers the side
+steps within a step. The start time is mixed into the key, so that solves from different starts share nothing.
+"""
+
+from __future__ import annotations
+
+import operator
+import struct
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+
+from sdekernels.backends import backend_for
+from sdekernels.programs.layout import MAX_SIZE, Keys
+
+Seed: TypeAlias = int | Sequence[int] | np.ndarray | torch.Tensor | None
+
+BACKWARDS, SIDE = 4, 8
+COUNTER_LIMIT = 1 << 32
+_MASK = (1 << 64) - 1
+
+
+def _integer(value: Any) -> int:
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise TypeError(f"seed must be an integer, one integer for each member, or None, not {value!r}.") from None
+    if not -(1 << 63) <= number <= _MASK:
+        raise ValueError(f"seed must fit in 64 bits, but it is {number}.")
+    return number & _MASK
+
+
+def resolve(seed: Seed, members: int) -> int | np.ndarray:
+    """One unsigned 64-bit seed, or an array with one for each member. None draws from torch's generator."""
+    if seed is None:
+        return int(torch.randint((1 << 63) - 1, (), device="cpu"))
+    if isinstance(seed, torch.Tensor):
+        seed = seed.detach().cpu().numpy()
+    if isinstance(seed, Sequence) and not isinstance(seed, str):
+        seed = np.array([_integer(x) for x in seed], np.uint64)
+    if not isinstance(seed, np.ndarray) or not seed.ndim:
+        return _integer(seed)
+    if seed.dtype.kind not in "iu":
+        raise TypeError(f"seed must hold integers, not {seed.dtype}.")
+    if seed.shape != (members,):
+        raise ValueError(f"seed has shape {seed.shape}, but {members} members need one integer, or {members} of them.")
+    return seed.astype(np.uint64)
+
+
+def scramble(bits: Any) -> Any:
+    """A bijection of 64-bit words that keeps zero (SplitMix64's finaliser), for an int or a uint64 array."""
+    bits = (bits ^ bits >> 30) * 0xBF58476D1CE4E5B9 & _MASK
+    bits = (bits ^ bits >> 27) * 0x94D049BB133111EB & _MASK
+    return bits ^ bits >> 31
+
+
+def time_bits(t: float) -> int:
+    return int.from_bytes(struct.pack("<d", t + 0.0), "little")  # adding zero turns -0.0 into 0.0
+
+
+def make_keys(seed: int | np.ndarray, salt: Any, first_member: int, device: torch.device) -> Keys:
+    """The keys for a seed from `resolve`. `salt` is 64 bits, such as those of the start time."""
+    key = seed ^ scramble(salt)
+    if isinstance(key, np.ndarray):
+        return Keys(torch.tensor(key.view(np.int64), device=device))
+    return Keys(key - (key >> 63 << 64), first_member)
+
+
+def check_counter(first_member: int, members: int, size: int) -> None:
+    """Refuse what the counter cannot number."""
+    if not 0 <= operator.index(first_member) <= COUNTER_LIMIT - members:
+        raise ValueError(f"Members are numbered from 0 to 2^32 - 1, but first_member is {first_member}, of {members}.")
+    if size > MAX_SIZE:
+        raise ValueError(f"A member may have up to 2^30 elements, but this one has {size:,}.")
+
+
+def noise_place(device: torch.device, backend: str | None = None) -> tuple[str, torch.device]:
+    """The back end and device that draw the noise for a device. One with no kernels gets it from the CPU."""
+    backend = backend or backend_for(device)
+    return (backend, device) if backend else ("numba", torch.device("cpu"))

@@ -1,0 +1,117 @@
+"""Where a solve's noise comes from: the counter, or a Brownian object.
+
+Both give, for each event, the parts that its scheme asks for, scaled to unit variance: the increment, the space-time
+area, and normals for the Levy area (from a Brownian object, that area itself).
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sdekernels.programs.layout import Keys
+from sdekernels.programs.walk import normals, walk
+
+from ..grid import Segment
+from .bridge import bridge_weights
+from .seeds import SIDE
+
+
+@dataclass(frozen=True)
+class Counter:
+    """Noise that is a function of the keys and the step. Part k has `widths[k]` numbers for each member."""
+
+    backend: str
+    keys: Keys
+    members: int
+    widths: Sequence[int]
+    dtype: torch.dtype
+    place: torch.device
+    mode: str = "drawn"  # or "mixed", if the solve has side steps, whose noise a kernel must be given
+
+    def draw(self, segment: Segment, rows: np.ndarray) -> list[Tensor]:
+        """One (rows, members, width) tensor for each part."""
+        stream, steps, ordinals = segment.grid.stream, segment.steps[rows], segment.ordinals[rows]
+        if not ordinals.any():
+            counters = torch.from_numpy(steps + segment.grid.counted).to(self.place)
+            sizes = enumerate(self.widths)
+            return [
+                normals(self.backend, self.keys, counters, stream + k, self.members, m, self.dtype) for k, m in sizes
+            ]
+        # A side step's noise builds on that of the side steps before it, so start from the step's first.
+        lead = max(ordinals[0] - 1, 0)
+        sides = np.searchsorted(segment.grid.side_steps, steps) + ordinals - 1
+        sides = np.r_[sides[0] - np.arange(lead, 0, -1), sides]
+        outputs = np.r_[np.full(lead, -1), np.arange(len(rows))]
+        steps, ordinals = np.r_[np.full(lead, steps[0]), steps], np.r_[np.arange(1, lead + 1), ordinals]
+        fractions = np.r_[segment.grid.fractions, 1.0]
+        reached = np.where(ordinals > 0, fractions[sides], 1.0)
+        parts = min(len(self.widths), 2)
+        A, B, C = bridge_weights(np.where(ordinals > 1, fractions[sides - 1], 0.0), reached, parts)
+        steps = steps + segment.grid.counted
+        whole = np.stack([steps, np.full_like(steps, stream), np.full_like(steps, -1)], 1)
+        fresh = np.stack([steps, stream + SIDE * ordinals, outputs], 1)
+        keep = np.broadcast_to(np.eye(parts), C.shape)
+        weights = np.stack([np.concatenate([A, B], 2), np.concatenate([keep, C], 2)], 1).reshape(-1, parts, 2 * parts)
+        result = self._walk(np.stack([whole, fresh], 1).reshape(-1, 3), weights, len(rows), self.widths[0])
+        if len(self.widths) > 2:
+            result += self._walk(fresh + [0, 2, 0], np.tile([0.0, 1.0], (len(fresh), 1, 1)), len(rows), self.widths[2])
+        return result
+
+    def _walk(self, index: np.ndarray, weights: np.ndarray, outputs: int, width: int) -> list[Tensor]:
+        tables = torch.tensor(index, device=self.place), torch.tensor(weights, dtype=self.dtype, device=self.place)
+        return walk(self.backend, self.keys, *tables, outputs, self.members, width)
+
+
+@dataclass(frozen=True)
+class Given:
+    """Noise from a Brownian object, called as torchsde calls it. `shape` is what its increments must have."""
+
+    bm: Any
+    shape: tuple[int, ...]
+    widths: Sequence[int]
+    dtype: torch.dtype
+    place: torch.device
+    mode = "given"
+    keys = Keys(0)
+
+    def draw(self, segment: Segment, rows: np.ndarray) -> list[Tensor]:
+        starts, ends = segment.bounds[rows].T
+        return self.between(starts, ends, segment.grid.sign)
+
+    def between(self, starts: np.ndarray, ends: np.ndarray, sign: int) -> list[Tensor]:
+        """The parts over intervals of the solver's time, which is `sign` times the user's."""
+        count = len(self.widths)
+        lower, upper = (starts, ends) if sign > 0 else (-ends, -starts)
+        if hasattr(self.bm, "increments"):
+            parts = self.bm.increments(lower, upper, count)
+        else:
+            parts = [torch.stack(x) for x in zip(*map(self._ask, lower.tolist(), upper.tolist()), strict=True)]
+        if parts[0].shape[1:] != self.shape:
+            raise ValueError(
+                f"bm gave increments of shape {tuple(parts[0].shape[1:])}, but this SDE needs {self.shape}."
+            )
+        dt = np.maximum(ends - starts, 1e-300)
+        scales = sign * dt**-0.5, (12 / dt) ** 0.5, np.full_like(dt, sign)
+        result = []
+        for part, scale, width in zip(parts, scales, self.widths, strict=False):
+            part = part.to(self.place, self.dtype).reshape(len(dt), self.shape[0], -1)
+            part = part * part.new_tensor(scale).view(-1, 1, 1)
+            result.append(
+                torch.nn.functional.pad(part, (0, width - part.shape[-1])) if width > part.shape[-1] else part
+            )
+        return result
+
+    def _ask(self, start: float, end: float) -> tuple[Tensor, ...]:
+        if len(self.widths) == 1:
+            return (self.bm(start, end),)
+        W, U, *A = self.bm(start, end, return_U=True, **({"return_A": True} if len(self.widths) > 2 else {}))
+        return W, U / (end - start) - W / 2, *A
+
+
+Source = Counter | Given

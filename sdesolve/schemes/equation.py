@@ -1,0 +1,76 @@
+"""What a step function sees. Its values are tensors on the torch tier and graph nodes on the fused tiers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+Value: TypeAlias = Any
+
+
+class Form(NamedTuple):
+    """All that a step function may branch on."""
+
+    matrix: bool
+    additive: bool
+    ito: bool
+    provides: frozenset[str]
+    area_given: bool = False
+    grad_free: bool = False
+
+
+class Step:
+    """One step's times and noise. H is the space-time Levy area: the time average of W's bridge over the step."""
+
+    def __init__(self, clock: Sequence[Value], normals: Sequence[Value]) -> None:
+        self.t, self.dt, self.sqrt_dt, self.t1 = clock
+        self.normals = normals
+        self.dW = normals[0] * self.sqrt_dt
+        self.H = normals[1] * (self.sqrt_dt * 12**-0.5) if len(normals) > 1 else None
+
+    def at(self, fraction: float) -> Value:
+        return self.t if fraction == 0 else self.t1 if fraction == 1 else self.t + self.dt * fraction
+
+
+class Equation:
+    """The SDE's coefficients, from whichever of them the user provides.
+
+    `call(name, t, y, *v)` runs one of `Coefficients.functions`, and `matvec(g, v)` applies a matrix g.
+    """
+
+    def __init__(
+        self, form: Form, call: Callable[..., Sequence[Value]], matvec: Callable[[Value, Value], Value]
+    ) -> None:
+        self.form, self.call, self._matvec = form, call, matvec
+
+    def prod(self, g: Value, v: Value) -> Value:
+        return self._matvec(g, v) if self.form.matrix else g * v
+
+    def _either(self, alone: str, paired: str, *args: Value) -> Value:
+        if alone in self.form.provides:
+            return self.call(alone, *args)[0]
+        if paired not in self.form.provides:
+            raise ValueError(f"This method needs {alone} by itself: define {alone}(t, y) or {paired}(t, y).")
+        return self.call(paired, *args)[alone != "f"]
+
+    def f(self, t: Value, y: Value) -> Value:
+        return self._either("f", "f_and_g", t, y)
+
+    def g(self, t: Value, y: Value) -> Value:
+        return self._either("g", "f_and_g", t, y)
+
+    def f_and_g(self, t: Value, y: Value) -> Sequence[Value]:
+        return self.call("f_and_g", t, y) if "f_and_g" in self.form.provides else (self.f(t, y), self.g(t, y))
+
+    def g_prod(self, t: Value, y: Value, v: Value) -> Value:
+        if "g_prod" not in self.form.provides and self.form.provides & {"g", "f_and_g"}:
+            return self.prod(self.g(t, y), v)
+        return self._either("g_prod", "f_and_g_prod", t, y, v)
+
+    def f_and_g_prod(self, t: Value, y: Value, v: Value) -> Sequence[Value]:
+        if "f_and_g_prod" in self.form.provides:
+            return self.call("f_and_g_prod", t, y, v)
+        if "g_prod" in self.form.provides:
+            return self.f(t, y), self.g_prod(t, y, v)
+        f, g = self.f_and_g(t, y)
+        return f, self.prod(g, v)

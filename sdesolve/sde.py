@@ -1,0 +1,71 @@
+"""Ways to state an SDE. The solvers take any object with the same attributes, such as one written for torchsde."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection
+from typing import Any
+
+from torch import Tensor, nn
+
+NOISE_TYPES = ("diagonal", "scalar", "additive", "general")
+SDE_TYPES = ("ito", "stratonovich")
+
+Coefficient = Callable[[Tensor, Tensor], Any]
+
+
+def check_choice(name: str, value: object, choices: Collection[object]) -> None:
+    if value not in tuple(choices):
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
+
+
+class BaseSDE(nn.Module):
+    """Subclass this and define `f(t, y)` and `g(t, y)`, for dy = f dt + g dW."""
+
+    def __init__(self, noise_type: str, sde_type: str) -> None:
+        super().__init__()
+        check_choice("noise_type", noise_type, NOISE_TYPES)
+        check_choice("sde_type", sde_type, SDE_TYPES)
+        self.noise_type, self.sde_type = noise_type, sde_type
+
+
+class SDEIto(BaseSDE):
+    """A `BaseSDE` in Ito's calculus."""
+
+    def __init__(self, noise_type: str) -> None:
+        super().__init__(noise_type, "ito")
+
+
+class SDEStratonovich(BaseSDE):
+    """A `BaseSDE` in Stratonovich's calculus."""
+
+    def __init__(self, noise_type: str) -> None:
+        super().__init__(noise_type, "stratonovich")
+
+
+class SDE(BaseSDE):
+    """dy = f(t, y) dt + g(t, y) dW, from two functions or modules. `t` is a 0-d tensor, and axis 0 of `y` the member.
+
+    f has y's shape. For "diagonal" noise, g broadcasts to y's shape and each element has a Wiener process of its own.
+    Otherwise g has y's shape plus a last axis of m Wiener processes: one for "scalar" noise, and any number for
+    "general" noise and for "additive" noise, whose g ignores y.
+
+    `additive=True` declares that g ignores y, whatever the noise type. `noise_operator` is a linear map L of a batch
+    of increments that correlates them: the noise term becomes g L(dW). `h` is the prior drift, for `logqp`.
+    """
+
+    def __init__(
+        self,
+        f: Coefficient,
+        g: Coefficient,
+        noise_type: str = "diagonal",
+        sde_type: str = "ito",
+        *,
+        additive: bool = False,
+        noise_operator: Callable[[Tensor], Tensor] | None = None,
+        h: Coefficient | None = None,
+    ) -> None:
+        super().__init__(noise_type, sde_type)
+        for name, function in (("f", f), ("g", g)):
+            if not callable(function):
+                raise TypeError(f"{name} must be a function of (t, y), not {type(function).__name__}.")
+        self.f, self.g, self.h, self.additive, self.noise_operator = f, g, h, additive, noise_operator

@@ -1,0 +1,68 @@
+"""The three ways to run a step function, and the choice between them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from sdekernels.backends import DTYPES, backend_for
+
+from ..noise.sources import Source
+from ..problem import Problem, transformed
+from ..tracing.symbols import Unfusable
+from .stepwise import FusedStep, TorchStep
+from .whole import FusedTrajectory
+
+Tier = TorchStep | FusedTrajectory
+
+_FEW_STEPS, _LITTLE_WORK = 64, 1 << 24
+"""A solve with fewer steps, and fewer state numbers over all its steps, does not repay a compile of its own."""
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """How a solve runs. `tier` is "trajectory", "step" or "torch", and `backend` is "numba", "triton" or "torch"."""
+
+    tier: str
+    backend: str
+    method: str
+    reason: str
+
+    def __str__(self) -> str:
+        where = "in torch" if self.tier == "torch" else f"as a fused {self.tier} on {self.backend}"
+        return f"{self.method} runs {where}: {self.reason}."
+
+
+def _needs_torch(problem: Problem, backend: str | None) -> str | None:
+    y = problem.y0
+    if backend is None:
+        return f"there are no kernels for {y.device.type} here"
+    if y.dtype not in DTYPES:
+        return f"there are no kernels for {y.dtype}"
+    if transformed(y):
+        return "torch.func, forward-mode autograd, torch.compile or a tensor subclass must see each operation"
+    if problem.t0.dim():
+        return "members have times of their own"
+    return None if y.numel() else "the state is empty"
+
+
+def choose(problem: Problem, source: Source, backend: str, tier: str | None, steps: int) -> tuple[Tier, Explanation]:
+    """The fastest tier that is exactly right, from the problem alone. A named back end or tier runs or raises."""
+    kernels = backend_for(problem.y0.device) if backend in ("auto", "torch") else backend
+    if reason := "backend='torch' was asked for" if backend == "torch" else _needs_torch(problem, kernels):
+        if tier is not None or backend not in ("auto", "torch"):
+            raise ValueError(f"{f'tier={tier!r}' if tier else f'backend={backend!r}'} cannot run: {reason}.")
+        return TorchStep(problem, source), Explanation("torch", "torch", problem.method, reason)
+    assert kernels is not None
+    if tier == "step":
+        reason = "tier='step' was asked for"
+    elif (backend, tier) == ("auto", None) and steps < _FEW_STEPS and steps * problem.y0.numel() < _LITTLE_WORK:
+        reason = f"{steps} small steps do not repay compiling a whole trajectory"
+    else:
+        try:
+            fused = FusedTrajectory(problem, source, kernels)
+            return fused, Explanation("trajectory", kernels, problem.method, "f and g were traced into the time loop")
+        except Unfusable as error:
+            reason = f"the SDE cannot be one kernel, because {error}"
+            if tier is not None:
+                raise ValueError(f"tier='trajectory' cannot run: {reason}.") from None
+    return FusedStep(problem, source, kernels), Explanation("step", kernels, problem.method, reason)

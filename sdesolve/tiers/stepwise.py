@@ -1,0 +1,132 @@
+"""The tiers whose time loop is in Python: plain torch, and the fused step."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from sdekernels.backends import DTYPES
+from sdekernels.evaluate import evaluator
+from sdekernels.graph import Node, slots
+from sdekernels.programs.pointwise import Place, Pointwise
+
+from ..coefficients import matvec
+from ..grid import Segment
+from ..noise.sources import Counter, Source
+from ..problem import Problem
+from ..schemes import Scheme
+from ..schemes.equation import Form, Step
+from ..schemes.plan import Plan
+
+State = tuple[Tensor, ...]
+Stepper = Callable[[int, State, Sequence[Tensor]], State]
+
+_NOISE_CHUNK = 1 << 18
+"""Normals drawn in one call: enough to hide the call, and few enough to stay in the cache."""
+
+
+class TorchStep:
+    """Runs the step function as it is."""
+
+    def __init__(self, problem: Problem, source: Source) -> None:
+        self.problem, self.source = problem, source
+
+    def most_events(self, stretch: int, low_memory: bool) -> int:
+        return stretch if low_memory else 1024
+
+    def advance(
+        self, state: State, segment: Segment, initial: bool, low_memory: bool
+    ) -> tuple[State, Sequence[Tensor]]:
+        """The state after a segment, and its outputs, after the state before it if `initial`."""
+        run = functools.partial(checkpoint, self._run, use_reentrant=False) if low_memory else self._run
+        following, outputs = run(segment, *state)
+        return following, [state[0], *outputs] if initial else outputs
+
+    def _run(self, segment: Segment, *state: Tensor) -> tuple[State, list[Tensor]]:
+        step, outputs = self._stepper(segment), []
+        events = zip(self._noise(segment), segment.slots.tolist(), segment.ordinals.tolist(), strict=True)
+        for row, (normals, output, side) in enumerate(events):
+            result = step(row, state, normals)
+            if output >= 0:
+                outputs.append(result[0])
+            if not side:
+                state = result
+        return state, outputs
+
+    def _noise(self, segment: Segment) -> Iterator[Sequence[Tensor]]:
+        chunk = max(1, _NOISE_CHUNK // max(1, len(self.problem.y0) * sum(self.problem.widths)))
+        for start in range(0, len(segment), chunk):
+            parts = self.source.draw(segment, np.arange(start, min(start + chunk, len(segment))))
+            yield from zip(*self.problem.shaped(parts), strict=True)
+
+    def _columns(self, segment: Segment) -> Callable[[int], Sequence[Tensor]]:
+        """Each event's times as 0-d tensors. They are copies: the user's functions may write to them."""
+        t0 = self.problem.t0
+        return functools.cache(lambda j: torch.tensor(segment.clock[:, j], dtype=t0.dtype, device=t0.device).unbind())
+
+    def _stepper(self, segment: Segment) -> Stepper:
+        step, equation = self.problem.scheme.step, self.problem.equation
+        starts, ends = map(self._columns(segment), (0, 3))
+        lengths = segment.clock[:, 1:3].tolist()
+        return lambda row, state, normals: step(
+            equation, Step((starts[row], *lengths[row], ends[row]), normals), *state
+        )
+
+
+class _CompiledPlan:
+    """A `Plan` whose stretches are kernels. The arguments of calls (times, and noise for a matrix g) stay in torch."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.state = plan.state
+        self.stages = [(name, evaluator(nodes) if name else Pointwise(nodes)) for name, nodes in plan.stages]
+        self.noise_users = [name for name, nodes in plan.stages if slots(nodes, "noise")]
+
+
+@functools.cache
+def _compiled(scheme: Scheme, form: Form, dtype: str, drawn: bool) -> _CompiledPlan:
+    return _CompiledPlan(Plan(scheme, form, dtype, drawn))
+
+
+class FusedStep(TorchStep):
+    """Torch evaluates f and g, and each stretch of the step between them is one kernel.
+
+    If only one stretch uses the noise, and elementwise, that kernel draws it, and it never reaches memory.
+    """
+
+    def __init__(self, problem: Problem, source: Source, backend: str) -> None:
+        super().__init__(problem, source)
+        self.backend = backend
+        self._plan = functools.partial(_compiled, problem.scheme, problem.form, DTYPES[problem.y0.dtype])
+        elementwise = (
+            problem.noise_shape == problem.y0.shape and not problem.sde.matrix and problem.sde.operator is None
+        )
+        self._draws = isinstance(source, Counter) and elementwise and self._plan(True).noise_users == [None]
+
+    def _noise(self, segment: Segment) -> Iterator[Sequence[Tensor]]:
+        if not self._draws:
+            yield from super()._noise(segment)
+            return
+        for row, side in enumerate(segment.ordinals.tolist()):
+            yield [x[0] for x in self.problem.shaped(self.source.draw(segment, np.array([row])))] if side else ()
+
+    def _stepper(self, segment: Segment) -> Stepper:
+        y0, columns = self.problem.y0, self._columns(segment)
+        functions = self.problem.sde.functions | {"matvec": lambda g, v: (matvec(g, v),)}
+        place = Place(self.backend, self.source.keys, segment.events(y0.dtype, y0.device), y0.shape)
+
+        def step(row: int, state: State, normals: Sequence[Tensor]) -> State:
+            plan, values = self._plan(not normals), [*state, *normals]
+
+            def read(node: Node) -> Tensor:
+                return values[node.attr[1]] if node.attr[0] == "x" else columns(node.attr[1])[row]
+
+            for name, stage in plan.stages:
+                values += functions[name](*stage(read)) if name else stage(place, row, values)
+            return tuple([values[i] for i in plan.state])
+
+        return step

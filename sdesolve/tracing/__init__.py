@@ -1,0 +1,1 @@
+"""From a user's PyTorch functions to a graph: record one call of each, then translate the record."""

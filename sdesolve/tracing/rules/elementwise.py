@@ -1,0 +1,218 @@
+"""Element-wise operations. Each is a function of nodes, with torch's argument names, NaNs and subgradients."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from sdekernels.derivatives import jvp
+from sdekernels.functions import FUNCTIONS, call, sqrt
+from sdekernels.graph import Node, apply, at_least, at_most, surrogate, where, widen
+
+from ..symbols import Constant, Context, Symbol, Unfusable
+from .table import rule
+
+
+def _register(names: str, function: Callable[..., Node], logical: bool = False) -> None:
+    """Tensors and run-time numbers reach `function` as nodes of the state's dtype, or as they are if it is `logical`."""
+
+    def translate(context: Context, *args: Any, **kwargs: Any) -> Symbol:
+        given = dict(enumerate(args)) | kwargs
+        operands = {place: x for place, x in given.items() if isinstance(x, Symbol | Constant | Node)}
+
+        def on_nodes(*nodes: Node) -> Node:
+            values = given | dict(zip(operands, nodes if logical else map(context.real, nodes), strict=True))
+            return function(*(values[n] for n in range(len(args))), **{key: values[key] for key in kwargs})
+
+        return context.map(on_nodes, *operands.values())
+
+    rule(names, numbers=True)(translate)
+
+
+def _truth(x: Node) -> Node:
+    return x.ne(0) if x.real else x
+
+
+def _sign(x: Node) -> Node:
+    return (x > 0).to(x.dtype) - (x < 0).to(x.dtype)
+
+
+def _floor(x: Node) -> Node:
+    return apply("floor", x)
+
+
+def _clamp(input: Node, min: Node | None = None, max: Node | None = None) -> Node:
+    for limit, bound in ((min, at_least), (max, at_most)):
+        if limit is not None:
+            input = where(limit.ne(limit), limit, bound(input, limit))
+    return input
+
+
+def _extreme(a: Node, b: Node, first: Node) -> Node:
+    """a where `first` holds or a is NaN, or else b. A tie shares the gradient."""
+    value = where(first | a.ne(a), a, b)
+    return surrogate(value, where(a.eq(b), (a + b) * 0.5, value))
+
+
+def maximum(input: Node, other: Node) -> Node:
+    return _extreme(input, other, input > other)
+
+
+def minimum(input: Node, other: Node) -> Node:
+    return _extreme(input, other, input < other)
+
+
+def _hardtanh(x: Node, min_val: Any = -1, max_val: Any = 1) -> Node:
+    return where(x <= min_val, min_val, where(x >= max_val, max_val, x))
+
+
+def _softplus(x: Node, beta: Any = 1, threshold: Any = 20) -> Node:
+    z = x * beta
+    return where(z > threshold, x, call("log1p", call("exp", at_most(z, threshold))) / beta)
+
+
+def _elu(x: Node, alpha: Any = 1) -> Node:
+    return where(x > 0, x, call("expm1", at_most(x, 0)) * alpha)
+
+
+def _gelu(x: Node, approximate: str = "none") -> Node:
+    if approximate == "tanh":
+        return x * 0.5 * (call("tanh", (x + x * x * x * 0.044715) * math.sqrt(2 / math.pi)) + 1)
+    return x * 0.5 * (call("erf", x * math.sqrt(0.5)) + 1)
+
+
+def _divide(x: Node, other: Any, rounding_mode: None = None) -> Node:
+    if rounding_mode is not None:
+        raise Unfusable("division with rounding has no fused form")
+    return x / other
+
+
+def _logaddexp(a: Node, b: Node) -> Node:
+    gap = where(a.eq(b), 0, -abs(a - b))
+    return maximum(a, b) + call("log1p", call("exp", gap))
+
+
+for _name in FUNCTIONS.keys() - {"pow"}:
+    _alias = {"sigmoid": "expit"}.get(_name, f"arc{_name[1:]}" if _name[0] == "a" else "")
+    _register(f"{_name} {_alias}", lambda *x, name=_name: call(name, *x))
+
+_ARITHMETIC: dict[str, Callable[..., Node]] = {
+    "add": lambda x, other, alpha=1: x + other * alpha,
+    "sub subtract": lambda x, other, alpha=1: x - other * alpha,
+    "rsub": lambda x, other: other - x,
+    "mul multiply": lambda x, other: x * other,
+    "div divide true_divide truediv": _divide,
+    "rdiv rtruediv": lambda x, other: other / x,
+    "rpow": lambda x, base: call("pow", base, x),
+    "neg negative": operator.neg,
+    "positive": lambda x: x,
+    "abs absolute": abs,
+    "square": lambda x: x * x,
+    "sqrt": sqrt,
+    "rsqrt": lambda x: 1 / sqrt(x),
+    "reciprocal": lambda x: 1 / x,
+    "exp2": lambda x: call("exp", x * math.log(2)),
+    "log2": lambda x: call("log", x) / math.log(2),
+    "log10": lambda x: call("log", x) / math.log(10),
+    "logaddexp": _logaddexp,
+    "ndtr": lambda x: (call("erf", x * math.sqrt(0.5)) + 1) * 0.5,
+    "sign sgn": _sign,
+    "floor": _floor,
+    "ceil": lambda x: -_floor(-x),
+    "addcmul": lambda x, a, b, value=1: x + a * b * value,
+    "addcdiv": lambda x, a, b, value=1: x + a / b * value,
+    "lerp": lambda x, end, weight: x + (end - x) * weight,
+    "clamp clip": _clamp,
+    "clamp_min": lambda x, min: _clamp(x, min),
+    "clamp_max": lambda x, max: _clamp(x, None, max),
+    "maximum": maximum,
+    "minimum": minimum,
+    "lt less": operator.lt,
+    "le less_equal": operator.le,
+    "gt greater": operator.gt,
+    "ge greater_equal": operator.ge,
+    "eq": Node.eq,
+    "ne not_equal": Node.ne,
+    "isnan": lambda x: x.ne(x),
+    "isinf": lambda x: abs(x).eq(math.inf),
+    "isfinite": lambda x: abs(x) < math.inf,
+    "where": lambda condition, input, other: where(condition.ne(0), input, other),
+    "if": lambda x, condition, other: where(condition.ne(0), x, other),
+    "masked_fill": lambda x, mask, value: where(mask.ne(0), value, x),
+    "detach data": lambda x: surrogate(x, 0),
+    "relu": lambda x: where(x <= 0, 0, x),
+    "relu6": lambda x: _hardtanh(x, 0, 6),
+    "hardtanh": _hardtanh,
+    "leaky_relu": lambda x, negative_slope=0.01: where(x > 0, x, x * negative_slope),
+    "elu": _elu,
+    "celu": lambda x, alpha=1: where(x > 0, x, _elu(x / alpha, alpha)),
+    "selu": lambda x: _elu(x, 1.6732632423543772) * 1.0507009873554805,
+    "gelu": _gelu,
+    "silu": lambda x: x * call("sigmoid", x),
+    "mish": lambda x: x * call("tanh", _softplus(x, 1, 40)),
+    "softplus": _softplus,
+    "softsign": lambda x: x / (abs(x) + 1),
+    "tanhshrink": lambda x: x - call("tanh", x),
+    "log_sigmoid": lambda x: -_softplus(-x, 1, 40),
+}
+_LOGICAL: dict[str, Callable[..., Node]] = {
+    "and logical_and bitwise_and": lambda a, b: _truth(a) & _truth(b),
+    "or logical_or bitwise_or": lambda a, b: _truth(a) | _truth(b),
+    "xor logical_xor bitwise_xor": lambda a, b: _truth(a) ^ _truth(b),
+    "invert logical_not bitwise_not": lambda a: ~_truth(a),
+}
+for _table in (_ARITHMETIC, _LOGICAL):
+    for _names, _function in _table.items():
+        _register(_names, _function, _table is _LOGICAL)
+
+
+def _plain_power(exponent: float) -> bool:
+    return exponent in (0.5, -0.5) or (exponent in range(-8, 9) and exponent != 0)
+
+
+@rule("pow", numbers=True, literal=(1, "exponent"), special=_plain_power)
+def _power(context: Context, x: Any, exponent: Any) -> Symbol:
+    """Small whole powers and square roots are written out, as torch does. Other exponents are run-time inputs."""
+
+    def written_out(base: Node) -> Node:
+        base = context.real(base)
+        result = sqrt(base) if abs(exponent) == 0.5 else math.prod([base] * int(abs(exponent) - 1), start=base)
+        return result if exponent > 0 else 1 / result
+
+    if isinstance(exponent, int | float):
+        return context.map(written_out, x)
+    return context.map(lambda a, b: call("pow", context.real(a), context.real(b)), x, exponent)
+
+
+@rule("prelu")
+def _prelu(context: Context, x: Symbol, weight: Constant) -> Symbol:
+    slope = context.symbol(weight)
+    for _ in x.shape[2:]:
+        slope = slope.unsqueeze(-1)
+    return context.map(lambda z, a: where(z > 0, z, z * a), x, slope)
+
+
+@rule("to type type_as float double clone contiguous cpu cuda as_tensor")
+def _unchanged(context: Context, x: Symbol, *args: Any, **kwargs: Any) -> Symbol:
+    """The translator converts each result to the dtype that it was recorded with, or refuses that dtype."""
+    return x
+
+
+def _filled(context: Context, x: Any, fill_value: Any, **options: Any) -> Symbol:
+    return context.map(lambda _, value: value, x, fill_value)
+
+
+rule("full_like fill", numbers=(1, "fill_value"))(_filled)
+rule("copy")(_filled)
+rule("zeros_like empty_like zero")(lambda context, x, **options: _filled(context, x, 0))
+rule("ones_like")(lambda context, x, **options: _filled(context, x, 1))
+
+
+@rule("along")
+def _along(context: Context, value: Symbol, y: Symbol, v: Any) -> Symbol:
+    if y.node.op != "slot":
+        raise Unfusable("it differentiates g by something other than the state")
+    tangent = widen(context.broadcast(v, y.shape, y.axis), y.node.width)
+    return Symbol(jvp(value.node, y.node, tangent), value.shape, value.axis)

@@ -1,0 +1,32 @@
+"""The table of operations that can be fused."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection
+from typing import Any, Literal, NamedTuple
+
+
+class Rule(NamedTuple):
+    """`translate(context, *args, **kwargs)` has the torch function's signature and returns symbols.
+
+    Floats reach it as run-time nodes, and so do the integers at the places (positions or keywords) in `numbers`.
+    A number at a `literal` place that `special` accepts stays a Python number, and shapes the kernel.
+    """
+
+    translate: Callable[..., Any]
+    numbers: Collection[int | str] | Literal[True] = ()
+    literal: Collection[int | str] = ()
+    special: Callable[[float], bool] = lambda number: True
+
+
+RULES: dict[str, Rule] = {}
+
+
+def rule(names: str, **options: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Register a translation under each of some names, which are torch's without their underscores."""
+
+    def register(translate: Callable[..., Any]) -> Callable[..., Any]:
+        RULES.update(dict.fromkeys(names.split(), Rule(translate, **options)))
+        return translate
+
+    return register
