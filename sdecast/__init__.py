@@ -1,0 +1,44 @@
+"""Ensemble weather forecasts in continuous time, from a Neural SDE trained by SDE Matching.
+
+model = sdecast.fit(data, minutes=5)
+ensemble = model.forecast(initial, leads=["90min", "6h"], members=24, seed=0)
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .config import Config, Network
+    from .data.simulation import simulate_sqg
+    from .data.sources import open_data
+    from .folder import load, save
+    from .model import Model
+    from .training.loop import fit
+    from .verification.evaluation import score
+    from .verification.report import score_table
+
+__all__ = ["Config", "Model", "Network", "fit", "load", "open_data", "save", "score", "score_table", "simulate_sqg"]
+
+# Names are imported on first use, so that a command's --help does not wait for torch.
+_MODULES = {
+    "Config": "config",
+    "Network": "config",
+    "simulate_sqg": "data.simulation",
+    "open_data": "data.sources",
+    "load": "folder",
+    "save": "folder",
+    "Model": "model",
+    "fit": "training.loop",
+    "score": "verification.evaluation",
+    "score_table": "verification.report",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'sdecast' has no attribute {name!r}")
+    return getattr(import_module(f".{_MODULES[name]}", __name__), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,1 @@
+"""Datasets: reading and labelling them, and simulating SQG turbulence."""

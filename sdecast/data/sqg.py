@@ -1,0 +1,104 @@
+"""Two-surface Eady turbulence (Tulloch and Smith 2009), simulated for many trajectories at once."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+DAY = 86_400.0
+
+
+@dataclass(frozen=True)
+class Physics:
+    """The surface quasi-geostrophic system in SI units. The defaults are those of the SQG benchmark.
+
+    `advection` multiplies the Jacobian. The equations have 1, but sqgturb, which made the benchmark, leaves
+    in the factor (3/2)^2 of its padded transforms. Only 2.25 reproduces its runs.
+    """
+
+    size: int = 64
+    length: float = 20e6
+    depth: float = 10e3
+    coriolis: float = 1e-4
+    buoyancy_frequency: float = 1e-2
+    jet_speed: float = 30.0
+    relaxation_time: float = 10 * DAY
+    hyperdiffusion_time: float = DAY
+    reference_temperature: float = 300.0
+    gravity: float = 9.8
+    advection: float = 2.25
+    dt: float = 1200.0
+
+
+class SQG:
+    """A pseudo-spectral solver. States are potential temperature in kelvin, shaped (trajectory, 2, y, x)."""
+
+    def __init__(self, physics: Physics, device: torch.device | str = "cpu", dtype: torch.dtype = torch.float32):
+        p, n = physics, physics.size
+        if n < 8 or n % 4:
+            raise ValueError(f"size is {n}, but the 3/2-padded grid needs a multiple of 4 that is at least 8.")
+        self.physics = p
+        fundamental = 2 * math.pi / p.length
+        ky = fundamental * n * torch.fft.fftfreq(n, dtype=torch.float64)[:, None]
+        kx = fundamental * n * torch.fft.rfftfreq(n, dtype=torch.float64)
+        k = torch.hypot(kx, ky)
+        deformation_radius = p.buoyancy_frequency * p.depth / p.coriolis
+        per_kelvin = p.gravity / (p.coriolis * p.reference_temperature)
+
+        # psi[surface] = sum over the two surfaces of inversion[surface, other] * theta[other]
+        mu = k * deformation_radius
+        near, far = 1 / mu.tanh(), 1 / mu.sinh()
+        inversion = per_kelvin * p.depth / mu * torch.stack([torch.stack([-near, far]), torch.stack([-far, near])])
+        inversion[..., 0, 0] = 0
+
+        mu1 = fundamental * deformation_radius
+        amplitude = -mu1 * p.jet_speed / (2 * fundamental * p.depth * math.tanh(mu1 / 2)) / per_kelvin
+        jet = amplitude * torch.cos(2 * math.pi * torch.arange(n, dtype=torch.float64) / n)
+        self.equilibrium = jet[:, None].expand(2, n, n).to(device, dtype)
+
+        def constant(value: Tensor) -> Tensor:
+            return value.to(device, dtype.to_complex())
+
+        # The Jacobian keeps the y-Nyquist row, as a negative wavenumber, and drops the x-Nyquist column.
+        self._inversion = constant(inversion[..., :-1])
+        self._gradient = constant(1j * torch.stack(torch.broadcast_tensors(kx, ky))[:, None, None, :, :-1])
+        self._forcing = self._spectrum(self.equilibrium) / p.relaxation_time
+        self._damping = constant(torch.exp(-p.dt / p.hyperdiffusion_time * (k / kx[-1]) ** 8))
+
+    def advance(self, theta: Tensor, steps: int) -> Tensor:
+        """The state after `steps` Runge-Kutta steps of `physics.dt`, each followed by hyperdiffusion."""
+        dt, q = self.physics.dt, self._spectrum(theta)
+        for _ in range(steps):
+            k1 = self._tendency(q)
+            k2 = self._tendency(q.add(k1, alpha=dt / 2))
+            k3 = self._tendency(q.add(k2, alpha=dt / 2))
+            k4 = self._tendency(q.add(k3, alpha=dt))
+            q = q.add(k1.add_(k4).add_(k2.add_(k3), alpha=2), alpha=dt / 6).mul_(self._damping)
+        return torch.fft.irfft2(q, norm="forward")
+
+    def tendency(self, theta: Tensor) -> Tensor:
+        """d theta / dt in kelvin per hour, hyperdiffusion included."""
+        q = self._spectrum(theta)
+        return 3600 * torch.fft.irfft2(self._tendency(q) + q * self._damping.log() / self.physics.dt, norm="forward")
+
+    @staticmethod
+    def _spectrum(theta: Tensor) -> Tensor:
+        return torch.fft.rfft2(theta, norm="forward")
+
+    def _tendency(self, q: Tensor) -> Tensor:
+        half, padded = self.physics.size // 2, 3 * self.physics.size // 2
+        kept = q[..., :half]
+        psi = torch.addcmul(self._inversion[:, 0] * kept[:, :1], self._inversion[:, 1], kept[:, 1:])
+
+        spectra = q.new_zeros(2, 2, *q.shape[:2], padded, padded // 2 + 1)
+        for field, out in zip((psi, kept), spectra, strict=True):
+            torch.mul(self._gradient[..., :half, :], field[..., :half, :], out=out[..., :half, :half])
+            torch.mul(self._gradient[..., half:, :], field[..., half:, :], out=out[..., -half:, :half])
+        (psi_x, psi_y), (q_x, q_y) = torch.fft.irfft2(spectra, norm="forward")
+        jacobian = self._spectrum(psi_x.mul_(q_y).addcmul_(psi_y, q_x, value=-1))
+
+        result = self._forcing.sub(q, alpha=1 / self.physics.relaxation_time)
+        result[..., :half, :half].sub_(jacobian[..., :half, :half], alpha=self.physics.advection)
+        result[..., half:, :half].sub_(jacobian[..., -half:, :half], alpha=self.physics.advection)
+        return result

@@ -1,0 +1,88 @@
+"""A model on disk: safetensors weights and one JSON file. Loading runs no pickle."""
+
+import hashlib
+import json
+from dataclasses import asdict
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.torch
+import torch
+
+from .checks import pick_device
+from .config import Config, Network
+from .data.layout import Layout
+from .data.series import Split
+from .files import check_output, new_files
+from .model import Model
+from .nets.dynamics import Dynamics
+from .times import HOUR, parse_time, show_time
+
+FORMAT, VERSION = "sdecast-model", 1
+DESCRIPTION, WEIGHTS = "model.json", "weights.safetensors"
+
+
+def check_model_output(folder: Path, overwrite: bool) -> None:
+    check_output(folder, overwrite, (DESCRIPTION,))
+
+
+def save(model: Model, folder: str | PathLike[str], overwrite: bool = False) -> None:
+    """Write the model's two files into `folder`, which must be new or empty, or hold a model if `overwrite`."""
+    check_model_output(Path(folder), overwrite)
+    weights = safetensors.torch.save({name: x.cpu().contiguous() for name, x in model.dynamics.state_dict().items()})
+    normaliser = model.dynamics.normaliser
+    record = {
+        "format": FORMAT,
+        "version": VERSION,
+        "weights_sha256": hashlib.sha256(weights).hexdigest(),
+        "interval_seconds": float(model.interval / np.timedelta64(1, "s")),
+        "split": {name: show_time(time) for name, time in asdict(model.split).items()},
+        "normalisation": {"mean": normaliser.mean.flatten().tolist(), "scale": normaliser.scale.flatten().tolist()},
+        "config": asdict(model.config),
+        "history": model.history,
+        **asdict(model.layout),
+    }
+    with new_files(Path(folder)) as staging:
+        (staging / WEIGHTS).write_bytes(weights)
+        text = json.dumps(record, indent=1, allow_nan=False, default=lambda number: number.item())
+        (staging / DESCRIPTION).write_text(text + "\n", encoding="utf-8")
+
+
+def load(folder: str | PathLike[str], device: str = "auto") -> Model:
+    """The model that training wrote to `folder`, on `device`. "auto" is CUDA if there is one, and else the CPU."""
+    folder, target = Path(folder).expanduser(), pick_device(device)
+    for name in DESCRIPTION, WEIGHTS:
+        if not (folder / name).is_file():
+            raise FileNotFoundError(f"{folder} is not a model folder: it has no {name}. Give a training run's --out.")
+    try:
+        record = json.loads((folder / DESCRIPTION).read_text(encoding="utf-8"))
+        if (record["format"], record["version"]) != (FORMAT, VERSION):
+            raise ValueError(
+                f"its format is {record['format']} version {record['version']}, "
+                f"and this sdecast reads {FORMAT} version {VERSION}"
+            )
+        weights = (folder / WEIGHTS).read_bytes()
+        if hashlib.sha256(weights).hexdigest() != record["weights_sha256"]:
+            raise ValueError(f"{WEIGHTS} is damaged, or belongs to another run than {DESCRIPTION}")
+        model = _build(record, safetensors.torch.load(weights))
+    except (KeyError, TypeError, ValueError, RuntimeError) as error:
+        reason = f"{DESCRIPTION} lacks the entry {error}" if isinstance(error, KeyError) else error
+        raise ValueError(f"The model in {folder} cannot be loaded: {reason}") from error
+    model.dynamics.to(target)
+    return model
+
+
+def _build(record: dict[str, Any], weights: dict[str, torch.Tensor]) -> Model:
+    settings = record["config"]
+    config = Config(**settings | {name: Network(**settings[name]) for name in ("drift", "posterior")})
+    layout, interval = Layout.from_json(record), np.timedelta64(round(record["interval_seconds"] * 1e9), "ns")
+    with torch.random.fork_rng(devices=[]):
+        dynamics = Dynamics(layout, config.drift, float(interval / HOUR))
+    dynamics.load_state_dict(weights)
+    for name in "mean", "scale":
+        buffer = dynamics.normaliser.get_buffer(name)
+        buffer.copy_(torch.tensor(record["normalisation"][name]).view_as(buffer))
+    split = Split(**{name: parse_time(time, name) for name, time in record["split"].items()})
+    return Model(dynamics, layout, config, split, interval, record["history"])

@@ -1,0 +1,135 @@
+"""A trained forecast model: xarray in, xarray out."""
+
+import warnings
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+import xarray as xr
+
+from .checks import check_count, check_seed
+from .config import Config
+from .data.layout import Layout, times_of
+from .data.series import Split
+from .ensemble import Start, run_ensembles
+from .nets.dynamics import Dynamics
+from .sizes import require_memory
+from .times import HOUR, Duration, parse_duration, parse_leads, show_time
+
+IMPLAUSIBLE = 8  # standard deviations from the training climate, as a root mean square over the grid
+
+
+@dataclass(eq=False, repr=False)
+class Model:
+    """What `sdecast.fit` and `sdecast.load` return.
+
+    Attributes:
+        dynamics: The SDE's networks and normalisation, a torch module.
+        layout: The grid and the variables.
+        config: The settings it was trained with.
+        split: Where its validation and test periods start.
+        interval: The time between the states it was trained on.
+        history: One record for each validation during training.
+    """
+
+    dynamics: Dynamics
+    layout: Layout
+    config: Config
+    split: Split
+    interval: np.timedelta64
+    history: list[dict[str, Any]] = field(default_factory=list)
+
+    def __repr__(self) -> str:
+        rows, columns = self.layout.grid.shape
+        return f"<sdecast.Model of {', '.join(self.layout.channels)} on {rows}x{columns}>"
+
+    def forecast(
+        self,
+        initial: xr.Dataset,
+        leads: Duration | Iterable[Duration],
+        members: int = 24,
+        seed: int = 0,
+        dt: Duration | None = None,
+        progress: bool = False,
+    ) -> xr.Dataset:
+        """An ensemble forecast from each time (and trajectory) of `initial`.
+
+        Args:
+            initial: The model's variables, in its units and on its grid, in any order of dimensions and coordinates.
+                If it has a `number` dimension, the members start from those states in turn.
+            leads: Any lead times, such as ["90min", "6h", "5d"]. They come back in rising order.
+            members: The size of each ensemble.
+            seed: With a start's time and trajectory, and a member's number, it fixes that member's noise.
+            dt: The solver's step. By default, the model's own.
+            progress: Show a progress bar on a terminal.
+
+        Returns:
+            The variables with the names, units and spatial layout of `initial`, and the leading dimensions
+            ([trajectory,] time, number, prediction_timedelta), where `time` is the initial time.
+        """
+        check_count("members", members)
+        check_seed(seed)
+        lead_times, dt_hours = parse_leads(leads), self.step_hours(dt)
+        times = times_of(initial)
+        runs = initial.sizes.get("trajectory", 1)
+        shape = (runs, len(times), members, len(lead_times), *self.layout.shape)
+        what = f"{runs * len(times):,} starts x {members:,} members x {len(lead_times):,} leads"
+        require_memory(4 * np.prod(shape, dtype=float), what, "Forecast fewer at a time.")
+
+        values = run_ensembles(self.dynamics, self.starts(initial), lead_times, members, seed, dt_hours, progress)
+        dims = ("trajectory", "time", "number", "prediction_timedelta")
+        result = self.layout.label(values.reshape(shape), dims, initial).assign_coords(
+            time=("time", times, {"standard_name": "forecast_reference_time"}),
+            number=("number", np.arange(members), {"standard_name": "realization"}),
+            prediction_timedelta=("prediction_timedelta", lead_times, {"standard_name": "forecast_period"}),
+        )
+        if "trajectory" not in initial.dims:
+            result = result.squeeze("trajectory")
+        if "trajectory" in initial.coords:
+            result = result.assign_coords(trajectory=initial["trajectory"].variable)
+        return result.assign_attrs(source="sdecast", seed=seed, dt_hours=dt_hours)
+
+    def step_hours(self, dt: Duration | None = None) -> float:
+        """The solver's step in hours: `dt`, checked, or else the model's own."""
+        if dt is None:
+            return self.dynamics.interval_hours / self.config.steps_per_interval
+        if (hours := float(parse_duration(dt, "dt") / HOUR)) <= 0:
+            raise ValueError(f"dt is {dt!r}, but must be at least one second.")
+        return hours
+
+    def starts(self, initial: xr.Dataset) -> list[Start]:
+        """One start for each trajectory and time of `initial`, with time varying fastest."""
+        values, times = self.layout.read(initial), times_of(initial)
+        names = np.atleast_1d(initial["trajectory"]) if "trajectory" in (*initial.coords, *initial.dims) else [""]
+        starts = [
+            Start(run[:, index], time, str(name))
+            for name, run in zip(names, values, strict=True)
+            for index, time in enumerate(times)
+        ]
+        self._check_plausible(starts, initial)
+        return starts
+
+    def climate(self) -> tuple[torch.Tensor, torch.Tensor]:
+        """The training period's mean and standard deviation in physical units, each (channel, y, x), on the CPU."""
+        return self.dynamics.normaliser.climate_mean.cpu(), self.dynamics.normaliser.climate_std.cpu()
+
+    def _check_plausible(self, starts: list[Start], initial: xr.Dataset) -> None:
+        """Catch values in another unit, which attributes cannot do if they are absent or wrong."""
+        mean, std = (statistic.double().numpy() for statistic in self.climate())
+        variance = mean.var((-2, -1)) + np.square(std).mean((-2, -1))
+        owners = [variable for variable in self.layout.variables for _ in variable.channels]
+        for start in starts:
+            distances = np.sqrt(np.square(start.states - mean).mean((-2, -1)).max(0) / variance)
+            if distances[worst := distances.argmax()] > IMPLAUSIBLE:
+                variable = owners[worst]
+                message = (
+                    f"{variable.name!r} at {show_time(start.time)} lies {distances[worst]:.0f} standard deviations "
+                    f"from the training data: its mean is {start.states[:, worst].mean():.4g}, and theirs "
+                    f"{mean[worst].mean():.4g}. Check its unit."
+                )
+                if not (variable.units and initial[variable.name].attrs.get("units")):
+                    raise ValueError(message)
+                warnings.warn(message, stacklevel=4)
+                return

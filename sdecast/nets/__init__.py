@@ -1,0 +1,1 @@
+"""The networks and the SDE that they define."""

@@ -1,0 +1,1 @@
+"""Training by SDE Matching."""
