@@ -18,7 +18,6 @@ setup(
         "numpy>=2",
         "numba>=0.62",
         "triton>=3.6; sys_platform == 'linux'",
-        "platformdirs",
         "xarray",
         "netCDF4",
         "zarr>=3",
@@ -30,7 +29,7 @@ setup(
         "tqdm",
     ],
     extras_require={
-        "test": ["pytest", "pytest-benchmark", "hypothesis", "ruff", "mypy", "scipy", "torchsde", "scoringrules"],
+        "test": ["pytest", "pytest-xdist", "pytest-benchmark", "hypothesis", "ruff", "mypy", "scipy", "torchsde", "scoringrules"],
         "peers": ["jax", "diffrax"],
     },
     entry_points={"console_scripts": ["sdecast = sdecast.__main__:main"]},

@@ -1,19 +1,30 @@
 """Neural SDEs in PyTorch, on fused Triton and Numba kernels."""
 
 from . import matching
+from .calculus import to_ito, to_stratonovich
+from .noise.derived import BrownianPath, BrownianTree, ReverseBrownian, brownian_interval_like
+from .noise.interval import BaseBrownian, BrownianInterval
 from .noise.paths import wiener_paths
 from .sde import SDE, BaseSDE, SDEIto, SDEStratonovich
 from .solve import explain, sdeint, sdeint_adjoint, trajectory
 
 __all__ = [
     "SDE",
+    "BaseBrownian",
     "BaseSDE",
+    "BrownianInterval",
+    "BrownianPath",
+    "BrownianTree",
+    "ReverseBrownian",
     "SDEIto",
     "SDEStratonovich",
+    "brownian_interval_like",
     "explain",
     "matching",
     "sdeint",
     "sdeint_adjoint",
+    "to_ito",
+    "to_stratonovich",
     "trajectory",
     "wiener_paths",
 ]

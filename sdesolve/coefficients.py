@@ -77,7 +77,7 @@ class Coefficients:
             if not any(needed in name.split("_") for name in self.functions):
                 raise ValueError(f"The SDE has no {word}: define {needed}(t, y), or f_and_g(t, y).")
         self.provides = frozenset(self.functions)
-        self.owners = [sde, *self.methods.values()]
+        self.owners = [sde, *self.methods.values(), getattr(sde, "base", None)]
         self.functions |= {"g_dg": self._g_dg, "area": self._area, "bracket": self._bracket}
 
     def _checked(self, name: str, method: Callable[..., Any]) -> Callable[..., tuple[Tensor, ...]]:
@@ -129,10 +129,16 @@ class Coefficients:
             )
         return value.expand(*state, shape[-1]) if self.matrix else value[..., 0]
 
+    def _part(self, name: str, t: Tensor, y: Tensor) -> Tensor:
+        if name not in self.provides and "f_and_g" not in self.provides:
+            raise ValueError(f"This needs {name} by itself: define {name}(t, y) or f_and_g(t, y).")
+        return self.functions[name](t, y)[0] if name in self.provides else self.functions["f_and_g"](t, y)[name == "g"]
+
+    def f(self, t: Tensor, y: Tensor) -> Tensor:
+        return self._part("f", t, y)
+
     def g(self, t: Tensor, y: Tensor) -> Tensor:
-        if "g" not in self.provides and "f_and_g" not in self.provides:
-            raise ValueError("This needs the diffusion itself, not only its product: define g(t, y) or f_and_g(t, y).")
-        return self.functions["g" if "g" in self.provides else "f_and_g"](t, y)[-1]
+        return self._part("g", t, y)
 
     def _g_dg(self, t: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
         """A diagonal or scalar g, and its derivative along itself."""
@@ -140,6 +146,7 @@ class Coefficients:
         return g, along(self.g, t, y, g)
 
     def _area(self, dt: Tensor, y: Tensor, dW: Tensor, H: Tensor, normals: Tensor) -> tuple[Tensor]:
+        dt = dt.view(-1, 1, 1) if isinstance(dt, Tensor) and dt.dim() else dt
         return (foster_area(dW, H, dt, normals.view(*dW.shape, -1)).flatten(1),)
 
     def _bracket(self, t: Tensor, y: Tensor, area: Tensor) -> tuple[Tensor]:

@@ -2,173 +2,203 @@
 
 from __future__ import annotations
 
-import math
+import contextlib
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from .checks import Times, check_backend, positive, read_times, working_dtype
+from sdekernels.programs.walk import normals
+
+from .calculus import Converted
+from .checks import check_backend, read_times, working_dtype
 from .coefficients import Coefficients
 from .grid import Grid, grid_for
-from .noise.seeds import Seed, check_counter, make_keys, noise_place, resolve, time_bits
+from .logqp import WithDivergence
+from .noise.interval import BrownianInterval
+from .noise.seeds import BACKWARDS, SIDE, make_keys, noise_place, resolve, scramble, time_bits
 from .noise.sources import Counter, Given, Source
-from .problem import Problem, transformed
+from .problem import Problem
+from .request import Request, bad_members
 from .resume import SolverState, resumed_grid
-from .sde import check_choice
+from .stepping.adaptive import accepted_steps, in_low_memory
+from .stepping.control import Controller
+from .stepping.memberwise import Memberwise, Noise
 from .tiers import choose
 
 Chunk = Tensor | Sequence[Tensor]
 
 
-@dataclass(frozen=True)
-class Request:
-    """The arguments of `sdeint`, which documents them."""
-
-    sde: Any
-    y0: Tensor
-    ts: Times
-    bm: Any = None
-    method: str | None = None
-    dt: float = 1e-3
-    adaptive: bool | str = False
-    rtol: float = 1e-5
-    atol: float = 1e-4
-    dt_min: float = 1e-5
-    options: Mapping[str, Any] | None = None
-    names: Mapping[str, str] | None = None
-    logqp: bool = False
-    extra: bool = False
-    extra_solver_state: Sequence[Tensor] | None = None
-    seed: Seed = None
-    first_member: int = 0
-    backend: str = "auto"
-    tier: str | None = None
-    save: Callable[[Tensor, Tensor], Any] | None = None
-    on_nonfinite: str = "warn"
-    progress: bool = False
-
-
-def _bad_members(y: Tensor) -> Tensor | None:
-    """The mask of (time, member) pairs with a NaN or an infinity, if there are any. One sum rules most out."""
-    if transformed(y) or math.isfinite(abs(y.detach().sum().item())):
-        return None
-    bad = ~y.isfinite().reshape(*y.shape[:2], -1).all(2)
-    return bad if bad.any() else None
-
-
-def _listed(members: Tensor, first: int) -> str:
-    numbers = (members.nonzero()[:, 0] + first).tolist()
-    return (
-        f"{len(numbers)} of {len(members)} members ({', '.join(map(str, numbers[:8]))}{', ...' * (len(numbers) > 8)})"
-    )
-
-
-def _check(request: Request) -> None:
-    y0 = request.y0
-    if not isinstance(y0, Tensor):
-        raise TypeError(f"y0 must be a tensor, not {type(y0).__name__}.")
-    if not y0.dim():
-        raise ValueError("y0 has shape (), but its axis 0 must run over the members. For one path, use y0[None].")
-    check_choice("on_nonfinite", request.on_nonfinite, ("warn", "raise", "ignore"))
-    check_choice("tier", request.tier, (None, "trajectory", "step"))
-    check_choice("adaptive", request.adaptive, (False, True, "member"))
-    for option in request.options or ():
-        check_choice("A key of options", option, ("grad_free",))
-    check_counter(request.first_member, len(y0), math.prod(y0.shape[1:]))
-    if request.on_nonfinite != "ignore" and (bad := _bad_members(y0[None])) is not None:
-        raise ValueError(f"y0 holds NaN or infinity in {_listed(bad[0], request.first_member)}.")
-    if request.bm is not None and request.seed is not None:
-        raise ValueError("Give bm or seed, not both: a Brownian object has its own seed.")
-
-
 class Solve:
-    """A checked request. `chunks` runs it."""
+    """A request, with its scheme, grid, noise and tier settled. `chunks` runs it."""
 
     def __init__(self, request: Request, low_memory: bool = False) -> None:
-        _check(request)
         self.request, self.low_memory = request, low_memory and torch.is_grad_enabled()
-        y0, resumed = request.y0, request.extra_solver_state
-        self.dt = positive("dt", request.dt)
-        self.ts, precision = read_times(request.ts)
-        named = check_backend(request.backend, y0.device)
-        y = y0.to(working_dtype(y0.dtype, "y0"))
-        backwards = bool((self.ts[-1] < self.ts[0]).any())
-        sde = Coefficients(request.sde, request.names, y0.dtype, backwards)
-        t0 = torch.tensor(-self.ts[0] if backwards else self.ts[0], dtype=y.dtype.to_real(), device=y.device)
-        self.problem = problem = Problem(sde, y, t0, self.dt, request.method, request.options or {}, request.bm)
-        self.state = problem.initial_state(resumed)
+        members, resumed = len(request.y0), request.extra_solver_state
+        self.ts, self.precision = read_times(request.ts)
+        if self.ts.shape[1:] not in ((), (members,)):
+            raise ValueError(f"ts has shape {self.ts.shape}, but {members} members need (T,) or (T, {members}).")
+        self.sign = -1 if self.ts.flat[-1] < self.ts[0].flat[-1] else 1
+        self.own_times = self.ts.ndim > 1 or request.adaptive == "member"
+        self.kernels, self.place = noise_place(request.y0.device, check_backend(request.backend, request.y0.device))
+        self.problem = self._problem()
+        self.state = self.problem.initial_state(resumed)
+        ts = self.ts if self.ts.ndim == 1 else self.ts[:, np.ptp(self.ts, axis=0).argmax()]  # the longest stands for all
         if isinstance(resumed, SolverState):
-            self.grid: Grid = resumed_grid(resumed, self.ts, self.dt, precision)
+            self.grid: Grid = resumed_grid(resumed, ts, request.dt, self.precision)
             self.start, seed = resumed.start, resumed.seed if request.seed is None else request.seed
         else:
-            self.grid, self.start, seed = grid_for(self.ts, self.dt, precision), float(self.ts[0]), request.seed
-        self.seed = resolve(seed, len(y)) if request.bm is None else 0
-        kernels, place = noise_place(y.device, named)
-        if request.bm is None:
-            keys = make_keys(self.seed, time_bits(self.start), request.first_member, place)
-            mode = "mixed" if len(self.grid.side_steps) else "drawn"
-            self.source: Source = Counter(kernels, keys, len(y), problem.widths, t0.dtype, place, mode)
-        else:
-            shape = (len(y), 1) if sde.noise_type == "scalar" else problem.noise_shape
-            self.source = Given(request.bm, shape, problem.widths, t0.dtype, y.device)
+            self.grid, self.start, seed = grid_for(ts, request.dt, self.precision), float(ts[0]), request.seed
+        self.seed = resolve(seed, members) if request.bm is None else 0
+        self.source = self._source()
         self.choose()
         self._reported = request.on_nonfinite == "ignore"
 
+    def _problem(self) -> Problem:
+        request, sde = self.request, self.request.sde
+        y = request.y0.to(working_dtype(request.y0.dtype, "y0"))
+        t0 = torch.tensor(self.ts[0].tolist(), dtype=y.dtype.to_real(), device=y.device)
+        t0 = t0.expand(len(y)).clone() if self.own_times else t0
+        sde = sde.near(t0, request.y0) if isinstance(sde, Converted) else sde
+        coefficients = Coefficients(sde, request.names, request.y0.dtype, self.sign < 0 and not request.logqp)
+        if request.logqp:
+            owners = coefficients.owners
+            coefficients = Coefficients(WithDivergence(coefficients, y.shape), None, y.dtype, self.sign < 0)
+            coefficients.owners, y = owners, torch.nn.functional.pad(y.reshape(len(y), -1), (0, 1))
+        t0 = t0 if self.sign > 0 else -t0
+        problem = Problem(coefficients, y, t0, request.dt, request.method, request.options or {})
+        problem.settle(request.bm, given=request.bm is not None or bool(request.adaptive))
+        return problem
+
+    def _source(self) -> Source:
+        request, problem = self.request, self.problem
+        members, widths, dtype = len(problem.y0), problem.widths, problem.t0.dtype
+        if request.bm is None and not request.adaptive:
+            keys = make_keys(self.seed, time_bits(self.start), request.first_member, self.place)
+            mode = "mixed" if len(self.grid.side_steps) else "drawn"
+            return Counter(self.kernels, keys, members, widths, dtype, self.place, mode)
+        shapes = [(members, widths[0]), problem.noise_shape]
+        if request.logqp and problem.sde.noise_type == "diagonal":  # the divergence has no noise
+            shapes += [tuple(request.y0.shape), (members, widths[0] - 1)]
+        bm = request.bm
+        if bm is None:  # a rejected step must keep its path, so the noise is a tree
+            first, last = (0, 1) if self.own_times or len(self.ts) == 1 else sorted(self.ts[[0, -1]])
+            area = ("none", "space-time", "foster")[len(widths) - 1]
+            seed = self._seeds_by_start() if self.own_times else self.seed
+            options = {"levy_area_approximation": area, "first_member": request.first_member}
+            bm = BrownianInterval(first, last, shapes[0], dtype, problem.y0.device, seed, **options)  # type: ignore[arg-type]
+        elif self.own_times and not hasattr(bm, "increments"):
+            raise ValueError("For members with times of their own, bm must be a BrownianInterval or a BrownianTree.")
+        return Given(bm, shapes, widths, dtype, problem.y0.device)
+
+    def _seeds_by_start(self) -> np.ndarray:
+        """A seed for each member, from its own seed or its number, and from its own start time."""
+        members = len(self.problem.y0)
+        numbers = np.arange(members, dtype=np.uint64) + np.uint64(self.request.first_member)
+        starts = (np.broadcast_to(self.ts[0], members) + 0.0).view(np.uint64)
+        return self.seed ^ scramble(scramble(starts) ^ numbers * np.uint64(isinstance(self.seed, int)))
+
+    def _own_noise(self, times: np.ndarray) -> Noise:
+        source, first, span = self.source, times[0], times[-1] - times[0]
+        if isinstance(source, Given) and self.request.bm is not None:
+            return lambda t, end, *_: source.between(t[None], end[None], self.sign)
+        if isinstance(source, Given):  # each member's whole solve is the tree's [0, 1]
+
+            def from_tree(t: np.ndarray, end: np.ndarray, *_: int) -> Sequence[Tensor]:
+                parts = source.between(((t - first) / span)[None], ((end - first) / span)[None], 1)
+                return [*parts[:2], *(area * area.new_tensor(span)[:, None] for area in parts[2:])]
+
+            return from_tree
+        keys = make_keys(self._seeds_by_start(), 1, 0, self.place)
+
+        def from_counter(t: np.ndarray, end: np.ndarray, output: int, step: int) -> Sequence[Tensor]:
+            steps, stream = torch.tensor([step], device=self.place), SIDE * output + BACKWARDS * (self.sign < 0)
+            widths = enumerate(source.widths)
+            return [normals(self.kernels, keys, steps, stream + k, len(t), m, source.dtype) for k, m in widths]
+
+        return from_counter
+
     def choose(self) -> None:
         request = self.request
-        self.tier, self.explanation = choose(self.problem, self.source, request.backend, request.tier, self.grid.events)
+        steps = max(self.grid.events, 1000) if request.adaptive else self.grid.events
+        self.tier, self.explanation = choose(self.problem, self.source, request.backend, request.tier, steps)
+
+    def _controller(self) -> Controller | None:
+        request, problem = self.request, self.problem
+        if not request.adaptive:
+            return None
+        if problem.method == "euler" and not problem.sde.additive:
+            advice = "Use method='srk', or 'heun' on sdesolve.to_stratonovich(sde)."
+            warnings.warn(f"With adaptive steps, Euler-Maruyama may not converge to this SDE. {advice}", stacklevel=1)
+        order = problem.scheme.orders["additive" if problem.sde.additive else problem.sde.noise_type]
+        return Controller(request.rtol, max(request.atol, 1e-30), request.dt_min, order)
+
+    def _advances(self, most_outputs: int, initial: bool) -> Iterator[tuple[float, Chunk]]:
+        """The time reached, and the outputs on the way there."""
+        grid, controller = self.grid, self._controller()
+        if initial and (controller or self.own_times or not grid.events):
+            yield grid.times[0], self.state[:1]
+        if self.own_times:
+            times = np.broadcast_to(self.sign * self.ts.reshape(len(self.ts), -1), (len(self.ts), len(self.state[0])))
+            solver = Memberwise(self.problem, times, self.precision, self._own_noise(times))
+            for t, self.state in zip(grid.times[1:], solver.outputs(self.state, controller, self.low_memory), strict=True):
+                yield t, self.state[:1]
+        elif controller and self.low_memory:
+            for t, self.state, outputs in in_low_memory(self.tier, grid, controller, self.state):  # noqa: B020
+                yield t, outputs
+        elif controller:
+            for _, t, output, self.state in accepted_steps(lambda: self.tier, grid, controller, self.state):  # noqa: B020
+                yield t, self.state[: int(output)]
+        else:
+            most = self.tier.most_events(grid.stretch, self.low_memory)
+            for segment in grid.segments(min(most, grid.events // 50 + 1) if self.request.progress else most, most_outputs):
+                self.state, outputs = self.tier.advance(self.state, segment, initial, self.low_memory)
+                initial = False
+                yield segment.clock[-1, 3], outputs
 
     def chunks(self, most_outputs: int, initial: bool = True) -> Iterator[Chunk]:
         """The outputs, at most about `most_outputs` at a time, starting with y0 if `initial`."""
-        if initial and not self.grid.events:
-            yield self.state[:1]
-        bar = None
-        if self.request.progress:
-            from tqdm.auto import tqdm
-
-            bar = tqdm(total=self.grid.events, unit="step")
-        stretch = self.grid.stretch
-        most = self.tier.most_events(stretch, self.low_memory)
-        try:
-            for segment in self.grid.segments(min(most, max(1, self.grid.events // 50)) if bar else most, most_outputs):
-                self.state, outputs = self.tier.advance(self.state, segment, initial, self.low_memory)
-                initial = False
-                if bar:
-                    bar.update(len(segment))
+        times = self.grid.times
+        with _progress() if self.request.progress else contextlib.nullcontext() as bar:
+            for t, outputs in self._advances(most_outputs, initial):
+                if bar is not None:
+                    bar.update(round(100 * (t - times[0]) / (times[-1] - times[0] or 1)) - bar.n)
                 if len(outputs):
                     yield outputs
-        finally:
-            if bar:
-                bar.close()
 
-    def finish(self, chunks: Sequence[Chunk], first: int) -> Tensor:
-        """Outputs `first` and on as one tensor of y0's dtype, which is searched for NaN and infinity."""
+    def finish(self, chunks: Sequence[Any], first: int) -> tuple[Tensor, Tensor | None]:
+        """Outputs `first` and on as one tensor like y0, searched for NaN and infinity, and their running divergence."""
         if all(isinstance(chunk, Tensor) for chunk in chunks):
-            ys = chunks[0] if len(chunks) == 1 else torch.cat(chunks)  # type: ignore[arg-type]
+            ys = chunks[0] if len(chunks) == 1 else torch.cat(list(chunks))
         else:
             ys = torch.stack([y for chunk in chunks for y in chunk])
-        assert isinstance(ys, Tensor)
-        ys = ys.to(self.request.y0.dtype)
-        if not self._reported and (bad := _bad_members(ys)) is not None:
+        request, totals = self.request, None
+        if request.logqp:
+            ys, totals = ys[..., :-1].reshape(len(ys), *request.y0.shape), ys[..., -1]
+        ys = ys.to(request.y0.dtype)
+        if not self._reported and (bad := bad_members(ys)) is not None:
             self._reported = True
             index, member = bad.nonzero()[0].tolist()
             t = np.broadcast_to(self.ts[first + index], bad.shape[1:])[member]
             message = (
-                f"The solution became NaN or infinite in {_listed(bad.any(0), self.request.first_member)}, first seen "
-                f"at output {first + index}, t={t:g}. Try a smaller dt, and check the domains of f and g."
+                f"The solution became NaN or infinite in {request.listed(bad.any(0))}, first seen at output "
+                f"{first + index}, t={t:g}. Try a smaller dt, and check the domains of f and g."
             )
-            if self.request.on_nonfinite == "raise":
+            if request.on_nonfinite == "raise":
                 raise FloatingPointError(message)
             warnings.warn(message, RuntimeWarning, stacklevel=4)
-        return ys
+        return ys, totals
 
-    def time(self, index: int) -> Tensor:
-        return self.problem.t0.new_tensor(self.ts[index])
-
-    def solver_state(self) -> SolverState:
+    def solver_state(self) -> tuple[Tensor, ...]:
+        if self.ts.ndim > 1:
+            return self.state[1:]
         return SolverState.after(self.grid, self.state[1:], self.seed, self.start)
+
+
+def _progress() -> Any:
+    from tqdm.auto import tqdm
+
+    return tqdm(total=100, bar_format="{l_bar}{bar}| {elapsed}<{remaining}")

@@ -23,9 +23,9 @@ MAX_EVENTS = 1 << 16
 """Most events in a segment, which bounds the memory of the tables however long the solve is."""
 
 
-def snap_tolerance(times: np.ndarray | float, origin: float, dt: float, precision: float) -> np.ndarray:
+def snap_tolerance(times: np.ndarray | float, origin: np.ndarray | float, dt: float, precision: float) -> np.ndarray:
     """How far rounding alone can have moved a time off the grid."""
-    return np.minimum(4 * precision * np.maximum(np.abs(times), abs(origin)), 0.01 * dt)
+    return np.minimum(4 * precision * np.maximum(np.abs(times), np.abs(origin)), 0.01 * dt)
 
 
 class Grid:
@@ -135,7 +135,7 @@ class Segment:
             given = np.arange(len(self)) if all_given else np.where(side, np.cumsum(side) - 1, -1)
             index = np.stack([self.steps + self.grid.counted, self.slots + shift * (self.slots >= 0), given, ~side], 1)
             with torch.inference_mode(False):  # the table may serve a later solve that needs gradients
-                tables = torch.tensor(self.clock, dtype=dtype, device=device), torch.tensor(index, device=device)
+                tables = torch.tensor(np.ascontiguousarray(self.clock), dtype=dtype, device=device), torch.tensor(index, device=device)
             self._tables[key] = Events(*tables, self.grid.stream)
         return self._tables[key]
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 from collections.abc import Mapping, Sequence
@@ -15,7 +16,7 @@ from sdekernels.derivatives import reads
 
 from .coefficients import Coefficients, matvec
 from .derivative import probe_dependence
-from .schemes import SCHEMES, Scheme, refusal
+from .schemes import SCHEMES, refusal
 from .schemes.equation import Equation, Form
 from .schemes.plan import called_functions
 from .sde import check_choice
@@ -32,24 +33,22 @@ class Problem:
     """
 
     def __init__(
-        self,
-        sde: Coefficients,
-        y0: Tensor,
-        t0: Tensor,
-        dt: float,
-        method: str | None,
-        options: Mapping[str, Any],
-        bm: Any,
+        self, sde: Coefficients, y0: Tensor, t0: Tensor, dt: float, method: str | None, options: Mapping[str, Any]
     ) -> None:
-        self.sde, self.y0, self.t0, self.dt = sde, y0, t0, dt
-        self._traces: dict[frozenset[tuple[str, int]], Trace | Unfusable] = {}
-        self.noise_shape = self._noise_shape(bm)
-        grad_free = bool(options.get("grad_free"))
-        self.form = Form(sde.matrix, sde.additive, sde.sde_type == "ito", sde.provides, bm is not None, grad_free)
         if method is not None:
             check_choice("method", method, SCHEMES)
-        for self.method in (method,) if method else _DEFAULTS[sde.sde_type]:  # noqa: B020
-            self.scheme: Scheme = SCHEMES[self.method]
+        self.sde, self.y0, self.t0, self.dt = sde, y0, t0, dt
+        self._methods = (method,) if method else _DEFAULTS[sde.sde_type]
+        self._grad_free = bool(options.get("grad_free"))
+        self._traces: dict[frozenset[tuple[str, int]], Trace | Unfusable] = {}
+
+    def settle(self, bm: Any, given: bool) -> None:
+        """Find the noise's shape and the scheme, or refuse. The noise is `given` if it comes from a Brownian object."""
+        sde = self.sde
+        self.noise_shape = self._noise_shape(bm)
+        self.form = Form(sde.matrix, sde.additive, sde.sde_type == "ito", sde.provides, given, self._grad_free)
+        for method in self._methods:
+            self.method, self.scheme = method, SCHEMES[method]
             if (fault := self._fault()) is None:
                 break
         else:
@@ -98,18 +97,14 @@ class Problem:
 
     def _dependence(self) -> str:
         """From the graph, which holds at every state, or else from a derivative near y0."""
-        name = next((name for name in ("f_and_g", "g") if (name, 0) in self._calls), "g")
-        if not self.sde.provides & {"g", "f_and_g"}:
+        offered = [(name, 0) for name in ("g", "f_and_g") if name in self.sde.provides]
+        if not offered:
             return "none"
-        name = name if name in self.sde.provides else "f_and_g"
-        try:
-            traced = self._trace(self._calls | {(name, 0)})
-        except Unfusable:
-            try:
-                traced = self._trace(frozenset([(name, 0)]))
-            except Unfusable:
-                return probe_dependence(self.sde.g, self.t0, self.y0)
-        return _graph_dependence(traced.graphs.outputs[name][-1])
+        call = next((call for call in offered if call in self._calls), offered[0])
+        for calls in (self._calls | {call}, frozenset([call])):
+            with contextlib.suppress(Unfusable):
+                return _graph_dependence(self._trace(calls).graphs.outputs[call[0]][-1])
+        return probe_dependence(self.sde.g, self.t0, self.y0)
 
     @property
     def _calls(self) -> frozenset[tuple[str, int]]:

@@ -11,36 +11,44 @@ from torch import Tensor
 from torch.utils._pytree import tree_map
 
 from .checks import Times, check_memory
-from .driver import Request, Solve
+from .driver import Solve
+from .logqp import divergences
 from .noise.seeds import Seed
+from .request import Request
 from .tiers import Explanation
 
 _SAVE_CHUNK = 1 << 22
 """State numbers held at a time while `save` reduces them."""
 
 
-def _outputs(solve: Solve, chunks: Iterable[Any], first: int) -> Iterator[tuple[Tensor, Any]]:
-    save = solve.request.save
+def _outputs(solve: Solve, chunks: Iterable[Any], totals: list[Tensor]) -> Iterator[tuple[Tensor, Any]]:
+    """Each time and its state, or what `save` makes of it. The running divergences are added to `totals`."""
+    save, index = solve.request.save, 0
     for chunk in chunks:
-        for y in solve.finish([chunk], first):
-            t = solve.time(first)
+        ys, total = solve.finish([chunk], index)
+        totals += [] if total is None else [total.clone()]
+        for y in ys:
+            t = solve.problem.t0.new_tensor(solve.ts[index])
             yield t, save(t, y) if save else y
-            first += 1
+            index += 1
 
 
 def _run(request: Request, low_memory: bool) -> Any:
-    solve = Solve(request, low_memory)
-    y0 = request.y0
+    if torch.compiler.is_compiling():  # the solve is compiled already, and its driver is not for tracing
+        return torch.compiler.disable(_run)(request, low_memory)
+    solve, y0 = Solve(request, low_memory), request.y0
     if request.save is None:
         advice = "Ask for fewer times, or reduce each with save=, or iterate with sdesolve.trajectory."
         check_memory((len(solve.ts), *y0.shape), y0.dtype, y0.device, advice)
-        ys = solve.finish(list(solve.chunks(len(solve.ts))), 0)
+        ys, total = solve.finish(list(solve.chunks(len(solve.ts))), 0)
     else:
-        chunks = solve.chunks(max(1, _SAVE_CHUNK // max(1, y0.numel())))
-        # A saved view would keep its whole chunk alive.
-        saved = [tree_map(lambda x: torch.as_tensor(x).clone(), value) for _, value in _outputs(solve, chunks, 0)]
-        ys = tree_map(lambda *values: torch.stack(values), *saved)
-    return (ys, solve.solver_state()) if request.extra else ys
+        totals: list[Tensor] = []
+        outputs = _outputs(solve, solve.chunks(max(1, _SAVE_CHUNK // max(1, y0.numel()))), totals)
+        saved = [tree_map(lambda x: torch.as_tensor(x).clone(), x) for _, x in outputs]  # a view would keep its chunk
+        ys, total = tree_map(lambda *values: torch.stack(values), *saved), torch.cat(totals) if totals else None
+    results = [ys] if total is None else [ys, divergences(total).to(y0.dtype)]
+    results += [solve.solver_state()] if request.extra else []
+    return tuple(results) if results[1:] else ys
 
 
 def sdeint(
@@ -145,7 +153,7 @@ def trajectory(sde: Any, y0: Tensor, ts: Times, *args: Any, **keywords: Any) -> 
             yield next(steps)
         next(steps, None)
 
-    return _outputs(solve, chunks(), 0)
+    return _outputs(solve, chunks(), [])
 
 
 def explain(sde: Any, y0: Tensor, ts: Times, *args: Any, **keywords: Any) -> Explanation:

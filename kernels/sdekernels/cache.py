@@ -19,9 +19,8 @@ def _source_digest() -> bytes:
 
 def _folder() -> Path | None:
     """The cache holds machine code, so a folder that somebody else can write to is never used."""
-    import platformdirs
-
-    folder = Path(os.environ.get("SDESOLVE_CACHE") or platformdirs.user_cache_dir("sdesolve")) / "kernels"
+    default = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "sdesolve")
+    folder = Path(os.environ.get("SDESOLVE_CACHE") or default, "kernels")
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         status = folder.stat()

@@ -17,7 +17,5 @@ def davie_area(W: Tensor, H: Tensor, dt: Tensor | float, normals: Tensor) -> Ten
 
 def foster_area(W: Tensor, H: Tensor, dt: Tensor | float, normals: Tensor) -> Tensor:
     """An area whose conditional mean and conditional variance are both exact."""
-    if isinstance(dt, Tensor) and dt.dim():
-        dt = dt.view(-1, 1, 1)
     squares = H * H
     return _area(W, H, dt * dt / 20 + dt / 5 * (squares.unsqueeze(-1) + squares.unsqueeze(-2)), normals)

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from sdekernels.programs.layout import Keys
 from sdekernels.programs.walk import normals, walk
@@ -70,10 +71,10 @@ class Counter:
 
 @dataclass(frozen=True)
 class Given:
-    """Noise from a Brownian object, called as torchsde calls it. `shape` is what its increments must have."""
+    """Noise from a Brownian object, called as torchsde calls it. Its increments must have one of `shapes`."""
 
     bm: Any
-    shape: tuple[int, ...]
+    shapes: Sequence[tuple[int, ...]]
     widths: Sequence[int]
     dtype: torch.dtype
     place: torch.device
@@ -85,26 +86,21 @@ class Given:
         return self.between(starts, ends, segment.grid.sign)
 
     def between(self, starts: np.ndarray, ends: np.ndarray, sign: int) -> list[Tensor]:
-        """The parts over intervals of the solver's time, which is `sign` times the user's."""
-        count = len(self.widths)
-        lower, upper = (starts, ends) if sign > 0 else (-ends, -starts)
+        """The parts over intervals, (n,) or (n, members), of the solver's time, which is `sign` times the user's."""
+        lower, upper = (starts, ends) if sign > 0 else (-ends[::-1], -starts[::-1])
         if hasattr(self.bm, "increments"):
-            parts = self.bm.increments(lower, upper, count)
+            parts = self.bm.increments(lower, upper, len(self.widths))
         else:
             parts = [torch.stack(x) for x in zip(*map(self._ask, lower.tolist(), upper.tolist()), strict=True)]
-        if parts[0].shape[1:] != self.shape:
-            raise ValueError(
-                f"bm gave increments of shape {tuple(parts[0].shape[1:])}, but this SDE needs {self.shape}."
-            )
-        dt = np.maximum(ends - starts, 1e-300)
+        if (shape := tuple(parts[0].shape[1:])) not in self.shapes:
+            raise ValueError(f"bm gave increments of shape {shape}, but this SDE needs {self.shapes[-1]}.")
+        dt = np.maximum(ends - starts, 1e-30)
         scales = sign * dt**-0.5, (12 / dt) ** 0.5, np.full_like(dt, sign)
         result = []
         for part, scale, width in zip(parts, scales, self.widths, strict=False):
-            part = part.to(self.place, self.dtype).reshape(len(dt), self.shape[0], -1)
-            part = part * part.new_tensor(scale).view(-1, 1, 1)
-            result.append(
-                torch.nn.functional.pad(part, (0, width - part.shape[-1])) if width > part.shape[-1] else part
-            )
+            part = (part if sign > 0 else part.flip(0)).to(self.place, self.dtype).reshape(len(dt), shape[0], -1)
+            part = part * torch.from_numpy(scale.reshape(len(dt), -1, 1)).to(part)
+            result.append(pad(part, (0, width - part.shape[-1])) if width > part.shape[-1] else part)
         return result
 
     def _ask(self, start: float, end: float) -> tuple[Tensor, ...]:

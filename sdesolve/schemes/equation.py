@@ -22,11 +22,13 @@ class Form(NamedTuple):
 class Step:
     """One step's times and noise. H is the space-time Levy area: the time average of W's bridge over the step."""
 
-    def __init__(self, clock: Sequence[Value], normals: Sequence[Value]) -> None:
+    def __init__(self, clock: Sequence[Value], normals: Sequence[Value], scale: Value = None) -> None:
+        """`scale` is the root of dt in a shape that broadcasts against the noise, if that differs."""
         self.t, self.dt, self.sqrt_dt, self.t1 = clock
         self.normals = normals
-        self.dW = normals[0] * self.sqrt_dt
-        self.H = normals[1] * (self.sqrt_dt * 12**-0.5) if len(normals) > 1 else None
+        scale = self.sqrt_dt if scale is None else scale
+        self.dW = normals[0] * scale
+        self.H = normals[1] * (scale * 12**-0.5) if len(normals) > 1 else None
 
     def at(self, fraction: float) -> Value:
         return self.t if fraction == 0 else self.t1 if fraction == 1 else self.t + self.dt * fraction

@@ -61,7 +61,8 @@ class TorchStep:
     def _noise(self, segment: Segment) -> Iterator[Sequence[Tensor]]:
         chunk = max(1, _NOISE_CHUNK // max(1, len(self.problem.y0) * sum(self.problem.widths)))
         for start in range(0, len(segment), chunk):
-            parts = self.source.draw(segment, np.arange(start, min(start + chunk, len(segment))))
+            with torch._C._DisableFuncTorch():  # the noise is a constant, and its kernel needs real memory
+                parts = self.source.draw(segment, np.arange(start, min(start + chunk, len(segment))))
             yield from zip(*self.problem.shaped(parts), strict=True)
 
     def _columns(self, segment: Segment) -> Callable[[int], Sequence[Tensor]]:

@@ -7,10 +7,9 @@ unlike a dispatch mode, also sees `.numpy()`, `.item()` and `bool()`.
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,8 +27,10 @@ _FACTORIES = {"new_zeros", "new_ones", "new_full", "new_empty", "new_tensor"}
 _RANDOM = re.compile(
     r"rand|dropout|rrelu|gumbel|standard_gamma|dirichlet|^(normal|uniform|bernoulli|poisson|multinomial)"
 )
-_VALUES = {"bool", "item", "float", "int", "index", "tolist", "is_nonzero", "equal", "allclose", "repr", "format"}
-_INDEXING = {"getitem", "setitem", "index_select"}
+_VALUES = {"bool", "item", "int", "index", "tolist", "is_nonzero", "equal", "allclose", "repr", "format"}
+_INDEXING = {"getitem": (1,), "setitem": (1,), "index_select": (2, "index")}
+_SEQUENCES, _FLOATS, _INTEGERS = (tuple, list), (float, np.floating), (int, np.integer)
+_INDEX_ARRAYS = Tensor, np.ndarray, list, range, bool
 
 
 class Ref(NamedTuple):
@@ -62,11 +63,18 @@ def _describe(func: Any) -> tuple[str, bool]:
     name = getattr(func, "__name__", repr(func))
     if name in ("__get__", "__set__"):
         return func.__self__.__name__ + "=" * (name == "__set__"), name == "__set__"
+    if name == "__float__":  # not the method float()
+        return "item", False
     writes = name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
     if name in ("__iand__", "__ior__", "__ixor__", "__ipow__", "__idiv__"):
         name, writes = name[3:], True
     name = name.strip("_").removeprefix("special_").removeprefix("linalg_")
     return "if" if func is Tensor.where else name, writes
+
+
+@functools.cache
+def _value(number: int) -> Ref:
+    return Ref("value", number)
 
 
 def _storage(x: Tensor) -> int:
@@ -81,6 +89,7 @@ class Recorder(TorchFunctionMode):
         self.tensors: list[Tensor] = []
         self.numbers: list[float] = []
         self.outside: dict[int, Tensor] = {}  # tensors that no recorded operation made
+        self.plain: list[Any] = []  # the other arguments of all calls
         self._tensor_refs: dict[int, Ref] = {}
         self._made: dict[int, Tensor] = {}  # holding them keeps their ids unique
         self._refused: Unfusable | None = None
@@ -88,7 +97,7 @@ class Recorder(TorchFunctionMode):
 
     def record(self, function: Callable[..., Sequence[Tensor]], arguments: Sequence[Tensor]) -> Tape:
         self._arguments, self._grad = arguments, torch.is_grad_enabled()
-        self._values = {id(x): Ref("value", n) for n, x in enumerate(arguments)}
+        self._values = {id(x): _value(n) for n, x in enumerate(arguments)}
         self._count, self._stale = len(arguments), set[int]()
         self._calls: list[Call] = []
         with self:
@@ -97,6 +106,10 @@ class Recorder(TorchFunctionMode):
             raise self._refused
         outputs = self._encode(results, False)
         return Tape(tuple(x.shape for x in arguments), tuple(self._calls), outputs)
+
+    def release(self) -> None:
+        """Free the intermediate tensors, after the last function."""
+        self._made.clear()
 
     def _refuse(self, reason: str) -> Unfusable:
         self._refused = Unfusable(reason)
@@ -115,8 +128,10 @@ class Recorder(TorchFunctionMode):
                     self.outside[id(x)] = x
                     if x.requires_grad and x.layout == torch.strided and 0 in x.stride():
                         self._merge_repeats = False  # each repeat is owed its own gradient
-            elif isinstance(x, tuple | list):
+            elif isinstance(x, _SEQUENCES):
                 traced |= self._scan(x)
+            else:
+                self.plain.append(x)
         return traced
 
     def _encode(self, x: Any, numbers: bool) -> Any:
@@ -131,9 +146,9 @@ class Recorder(TorchFunctionMode):
                 self._tensor_refs[id(x)] = Ref("tensor", (len(self.tensors), x.shape, repeated, x.dtype == torch.bool))
                 self.tensors.append(x)
             return self._tensor_refs[id(x)]
-        if isinstance(x, tuple | list):
+        if isinstance(x, _SEQUENCES):
             return tuple([self._encode(item, numbers) for item in x])
-        if isinstance(x, float | np.floating) or (numbers and isinstance(x, int | np.integer) and type(x) is not bool):
+        if isinstance(x, _FLOATS) or (numbers and isinstance(x, _INTEGERS) and type(x) is not bool):
             self.numbers.append(float(x))
             return Ref("number", len(self.numbers) - 1)
         if isinstance(x, np.ndarray):
@@ -146,7 +161,7 @@ class Recorder(TorchFunctionMode):
             return tuple([self._encode_index(item) for item in x])
         if isinstance(x, slice):
             return Ref("slice", self._encode_index((x.start, x.stop, x.step)))
-        if isinstance(x, Tensor | np.ndarray | list | range | bool):
+        if isinstance(x, _INDEX_ARRAYS):
             if self._scan([x]):
                 raise self._refuse("it indexes by a value that depends on t or y")
             index = torch.as_tensor(x)
@@ -169,13 +184,14 @@ class Recorder(TorchFunctionMode):
                 self._tensor_refs.pop(id(x), None)
 
     def _note(self, name: str, args: tuple, kwargs: tuple, result: Any) -> None:
-        results = result if isinstance(result, tuple | list) else [result]
-        if not all(isinstance(x, Tensor) for x in results):
-            raise self._refuse(f"it calls {name} in a way that returns no tensor")
-        self._calls.append(Call(name, args, kwargs, tuple([(x.shape, x.dtype) for x in results])))
-        for x in results:
-            self._made[id(x)], self._values[id(x)] = x, Ref("value", self._count)
+        described = []
+        for x in result if isinstance(result, _SEQUENCES) else (result,):
+            if not isinstance(x, Tensor):
+                raise self._refuse(f"it calls {name} in a way that returns no tensor")
+            described.append((x.shape, x.dtype))
+            self._made[id(x)], self._values[id(x)] = x, _value(self._count)
             self._count += 1
+        self._calls.append(Call(name, args, kwargs, tuple(described)))
 
     def _along(self, g: Callable[..., Tensor], t: Tensor, y: Tensor, v: Tensor) -> Tensor:
         with self:
@@ -190,7 +206,7 @@ class Recorder(TorchFunctionMode):
         result = func(*args, **kwargs)
         if "empty" in name:
             result.zero_()
-        for x in result if isinstance(result, tuple | list) else [result]:
+        for x in result if isinstance(result, _SEQUENCES) else [result]:
             if isinstance(x, Tensor) and id(x) not in self.outside:
                 self._made[id(x)] = x
         return result
@@ -210,7 +226,7 @@ class Recorder(TorchFunctionMode):
             if _RANDOM.search(name) or (writes and name in ("exponential", "cauchy", "log_normal", "geometric")):
                 raise self._refuse(f"it draws random numbers ({name})")
         inputs = args[1:] if name in _FACTORIES else args[:1] if name in ("to", "type_as") else args
-        traced = self._scan(inputs) | self._scan(kwargs.values())
+        traced = self._scan((*inputs, *kwargs.values()) if kwargs else inputs)
         writes = writes or kwargs.get("inplace", False)
         if not traced:
             if writes:
@@ -229,67 +245,18 @@ class Recorder(TorchFunctionMode):
         self._note(name, *call, args[0] if name == "setitem" else result)
         return result
 
-    def _encode_call(self, name: str, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, tuple]:
+    def _encode_argument(self, name: str, place: int | str, x: Any) -> Any:
         rule = RULES[name]
+        if place in rule.literal and isinstance(x, int | float) and rule.special(x):
+            return x
+        if place in _INDEXING.get(name, ()):
+            return self._encode_index(x)
+        return self._encode(x, rule.numbers is True or place in rule.numbers)
 
-        def encode(place: int | str, x: Any) -> Any:
-            if place in rule.literal and isinstance(x, int | float) and rule.special(x):
-                return x
-            if name in _INDEXING and place in (1 + (name == "index_select"), "index"):
-                return self._encode_index(x)
-            return self._encode(x, rule.numbers is True or place in rule.numbers)
-
-        named = tuple([(key, encode(key, x)) for key, x in kwargs.items() if key not in ("inplace", "out")])
-        return tuple([encode(n, x) for n, x in enumerate(args)]), named
-
-
-class Recording(NamedTuple):
-    """`tapes` is hashable, and says all that the kernel's code depends on."""
-
-    tapes: tuple[tuple[str, Tape], ...]
-    tensors: list[Tensor]
-    numbers: list[float]
-
-
-def _attributes(owners: Sequence[Any]) -> list[tuple[str, int, int]]:
-    """A shallow picture of the Python state that functions can change: attributes, closures and globals."""
-    found: list[tuple[str, Any]] = []
-    for owner in owners:
-        code = getattr(owner, "__code__", None)
-        if code is None:
-            found += getattr(owner, "__dict__", {}).items()
-            continue
-        for name, cell in zip(code.co_freevars, owner.__closure__ or (), strict=True):
-            with contextlib.suppress(ValueError):  # a cell that is not yet filled
-                found.append((name, cell.cell_contents))
-        found += [(name, owner.__globals__[name]) for name in code.co_names if name in owner.__globals__]
-    return [(name, id(x), len(x) if type(x) in (list, dict, set) else 0) for name, x in found]
-
-
-def _same(a: Tensor, b: Tensor) -> bool:
-    return a is b or torch.equal(a, b) or torch.allclose(a, b, rtol=0, atol=0, equal_nan=True)
-
-
-def record(
-    functions: Mapping[str, tuple[Callable[..., Sequence[Tensor]], Sequence[Tensor]]], owners: Sequence[Any]
-) -> Recording:
-    """Record each function on its arguments twice: a kernel would freeze whatever differs between two calls.
-
-    `owners` are the objects and functions whose attributes the calls must leave alone.
-    """
-    before = _attributes(owners)
-    first, second = Recorder(), Recorder()
-    tapes, again = (tuple((name, r.record(*call)) for name, call in functions.items()) for r in (first, second))
-    if changed := set(_attributes(owners)) - set(before):
-        raise Unfusable(f"it changes {min(changed)[0]!r} each time it is called")
-    if first.outside.keys() != second.outside.keys():
-        places = [[(x.data_ptr(), x.shape) for x in recorder.outside.values()] for recorder in (first, second)]
-        if places[0] != places[1]:
-            raise Unfusable("it makes a tensor out of the tracer's sight (in TorchScript, NumPy or compiled code)")
-    if (
-        tapes != again
-        or repr(first.numbers) != repr(second.numbers)
-        or not all(map(_same, first.tensors, second.tensors))
-    ):
-        raise Unfusable("two calls with the same arguments did different things")
-    return Recording(tapes, first.tensors, first.numbers)
+    def _encode_call(self, name: str, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, tuple]:
+        values = self._values
+        placed = tuple([values.get(id(x)) or self._encode_argument(name, n, x) for n, x in enumerate(args)])
+        if not kwargs:
+            return placed, ()
+        keys = [key for key in kwargs if key not in ("inplace", "out")]
+        return placed, tuple([(key, self._encode_argument(name, key, kwargs[key])) for key in keys])

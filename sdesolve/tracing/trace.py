@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -12,7 +12,8 @@ from torch import Tensor
 from sdekernels.backends import DTYPES
 from sdekernels.graph import Node
 
-from .record import Recording, Tape, record
+from .record import Tape
+from .repeatable import Functions, Recording, record
 from .symbols import Context, Unfusable
 from .translate import translate
 
@@ -50,7 +51,7 @@ def _graphs(tapes: tuple[tuple[str, Tape], ...], dtype: str, matrix: bool) -> Gr
 
 
 def trace(
-    functions: Mapping[str, tuple[Callable[..., Sequence[Tensor]], Sequence[Tensor]]],
+    functions: Functions,
     owners: Sequence[Any],
     y: Tensor,
     matrix: bool,
@@ -58,7 +59,6 @@ def trace(
     """Trace each function on its example arguments. Raises `Unfusable`."""
     try:
         recording = record(functions, owners)
-        hash(recording.tapes)
     except Unfusable:
         raise
     except Exception as error:  # if the fault is the function's own, the next tier meets it again and lets it through

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from .. import cache
-from ..graph import BITS
+from ..graph import BITS, NARROW
 from ..program import Program
 from . import threads
 
@@ -32,9 +32,14 @@ def _register_bits() -> int:
 
 
 def lanes(dtype: str, members: int | None = None, width: int = 0) -> int:
-    """Lanes in a tile: two registers, which hides the latency of arithmetic, or one if all the members fit in it."""
+    """Lanes in a tile of a field, or of members whose widest value is `width`.
+
+    Two registers hide most of the latency of arithmetic. For narrow members four are a fifth faster still (Lorenz, AVX2).
+    """
     one = _register_bits() // BITS[dtype]
-    return one if members is not None and members <= one else 2 * one
+    if members is None:
+        return 2 * one
+    return one if members <= one else min(4 * one, 32) if width <= NARROW else 2 * one
 
 
 def _compile(program: Program) -> tuple[Any, int]:

@@ -115,39 +115,43 @@ def move_rows(b: Builder, value: Value, memory: Value, offset: Value, valid: Val
     if valid.type.element != I32:
         valid = b.select(valid, b.splat(I32(width)), b.splat(I32(0)))
 
-    def one_by_one(planes: Value) -> None:
-        flat = b.bitcast(planes, kind.as_pointer())
-        if not store:
-            b.repeat(width, lambda k: b.store(ir.Constant(planes.type.pointee, None), b.at(planes, k)), width <= NARROW)
+    def move(here: Value, there: Value, count: int) -> None:
+        source, target = (here, there) if store else (there, here)
+        b.write(b.read(source, 0, count), target, 0)
+
+    def lane_by_lane(flat: Value, lane_stride: int, stride: int) -> None:
+        offsets, counts = (b.local(I32, lanes) for _ in range(2))
+        b.write(offset, offsets, 0)
+        b.write(valid, counts, 0)
         with b.counted(lanes) as lane:
-            row = b.at(memory, b.sext(b.extract_element(offset, lane), I64))
-            with b.counted(b.sext(b.extract_element(valid, lane), I64)) as k:
-                here, there = b.at(flat, b.affine(k, lanes, lane)), b.at(row, k)
-                b.store(b.load(here), there) if store else b.store(b.load(there), here)
+            start, count = (b.sext(b.load(b.at(x, lane)), I64) for x in (offsets, counts))
+            here, there = b.at(flat, b.affine(lane, lane_stride)), b.at(memory, start)
+            if stride == 1:
+                whole = b.icmp_signed("==", count, I64(width))
+                with b.if_then(whole):
+                    move(here, there, width)
+                count = b.select(whole, I64(0), count)
+            with b.counted(count) as k:
+                move(b.at(here, b.affine(k, stride)), b.at(there, k), 1)
 
     if width > NARROW:
-        one_by_one(value)
+        if not store:
+            b.repeat(width, lambda k: b.store(ir.Constant(value.type.pointee, None), b.at(value, k)), unroll=False)
+        lane_by_lane(b.bitcast(value, kind.as_pointer()), 1, lanes)
         return
-    first = b.extract_element(offset, I32(0))
+    # Shuffles turn a narrow value into packed rows. If the rows in memory are not packed, they go through a copy.
+    first, copy = b.extract_element(offset, I32(0)), b.local(kind, lanes * width)
     packed = b.add(b.splat(first), constant(I32, range(0, lanes * width, width)))
-    uneven = b.or_(b.icmp_signed("!=", offset, packed), b.icmp_signed("!=", valid, b.splat(I32(width))))
-    with b.if_else(b.any(uneven), likely=False) as (scattered, contiguous):
-        with scattered:  # through a copy, so that `value` itself can stay in registers
-            copy = b.local(value.type.pointee, width)
-            source, target = (value, copy) if store else (copy, value)
-            if not store:
-                one_by_one(copy)
-            for k in range(width):
-                b.store(b.load(b.at(source, k)), b.at(target, k))
-            if store:
-                one_by_one(copy)
-        with contiguous:
-            start = b.sext(first, I64)
-            if store:
-                joined = b.join([b.load(b.at(value, k)) for k in range(width)])
-                order = [k * lanes + lane for lane in range(lanes) for k in range(width)]
-                b.write(b.shuffle(joined, joined, order), memory, start)
-            else:
-                joined = b.read(memory, start, lanes * width)
-                for k in range(width):
-                    b.store(b.shuffle(joined, joined, range(k, lanes * width, width)), b.at(value, k))
+    uneven = b.any(b.or_(b.icmp_signed("!=", offset, packed), b.icmp_signed("!=", valid, b.splat(I32(width)))))
+    rows = b.select(uneven, copy, b.at(memory, b.sext(first, I64)))
+    if store:
+        joined = b.join([b.load(b.at(value, k)) for k in range(width)])
+        b.write(b.shuffle(joined, joined, [k * lanes + lane for lane in range(lanes) for k in range(width)]), rows, 0)
+    with b.if_then(uneven):
+        if not store:
+            b.write(constant(kind, [0] * (lanes * width)), copy, 0)
+        lane_by_lane(copy, width, 1)
+    if not store:
+        joined = b.read(rows, 0, lanes * width)
+        for k in range(width):
+            b.store(b.shuffle(joined, joined, range(k, lanes * width, width)), b.at(value, k))

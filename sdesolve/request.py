@@ -1,0 +1,79 @@
+"""A solve's arguments, and the checks that need nothing else."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from .checks import Times, positive
+from .noise.seeds import Seed, check_counter
+from .problem import transformed
+from .sde import check_choice
+
+
+def bad_members(ys: Tensor) -> Tensor | None:
+    """The mask of (time, member) pairs with a NaN or an infinity, if there are any. One sum rules most out."""
+    if transformed(ys) or math.isfinite(abs(ys.detach().sum().item())):
+        return None
+    bad = ~ys.isfinite().reshape(*ys.shape[:2], -1).all(2)
+    return bad if bad.any() else None
+
+
+@dataclass
+class Request:
+    """The arguments of `sdeint`, which documents them."""
+
+    sde: Any
+    y0: Tensor
+    ts: Times
+    bm: Any = None
+    method: str | None = None
+    dt: float = 1e-3
+    adaptive: bool | str = False
+    rtol: float = 1e-5
+    atol: float = 1e-4
+    dt_min: float = 1e-5
+    options: Mapping[str, Any] | None = None
+    names: Mapping[str, str] | None = None
+    logqp: bool = False
+    extra: bool = False
+    extra_solver_state: Sequence[Tensor] | None = None
+    seed: Seed = None
+    first_member: int = 0
+    backend: str = "auto"
+    tier: str | None = None
+    save: Callable[[Tensor, Tensor], Any] | None = None
+    on_nonfinite: str = "warn"
+    progress: bool = False
+
+    def __post_init__(self) -> None:
+        y0 = self.y0
+        if not isinstance(y0, Tensor):
+            raise TypeError(f"y0 must be a tensor, not {type(y0).__name__}.")
+        if not y0.dim():
+            raise ValueError("y0 has shape (), but its axis 0 must run over the members. For one path, use y0[None].")
+        self.dt = positive("dt", self.dt)
+        check_choice("on_nonfinite", self.on_nonfinite, ("warn", "raise", "ignore"))
+        check_choice("tier", self.tier, (None, "trajectory", "step"))
+        check_choice("adaptive", self.adaptive, (False, True, "member"))
+        if self.adaptive:
+            self.dt_min = positive("dt_min", self.dt_min)
+            if not (self.rtol >= 0 and self.atol >= 0 and 0 < self.rtol + self.atol < math.inf):
+                raise ValueError(f"rtol and atol must be finite, not negative and not both zero: {self.rtol}, {self.atol}.")
+        for option in self.options or ():
+            check_choice("A key of options", option, ("grad_free",))
+        check_counter(self.first_member, y0.shape[0], y0.shape[1:].numel())
+        if self.on_nonfinite != "ignore" and (bad := bad_members(y0[None])) is not None:
+            raise ValueError(f"y0 holds NaN or infinity in {self.listed(bad[0])}.")
+        if self.bm is not None and self.seed is not None:
+            raise ValueError("Give bm or seed, not both: a Brownian object has its own seed.")
+
+    def listed(self, members: Tensor) -> str:
+        """A mask over the members, in words."""
+        numbers = (members.nonzero()[:, 0] + self.first_member).tolist()
+        shown = ", ".join(map(str, numbers[:8])) + ", ..." * (len(numbers) > 8)
+        return f"{len(numbers)} of {len(members)} members ({shown})"
