@@ -26,7 +26,7 @@ def check_number(name: str, value: float, positive: bool = False, most: float = 
 
 
 def pick_device(device: "str | torch.device") -> "torch.device":
-    """The named device, once it has been seen to work. "auto" is CUDA if there is one, and else the CPU."""
+    """The named device, checked and ready for work. "auto" is CUDA if there is one, and else the CPU."""
     import torch  # Commands import this module to build their --help.
 
     if device == "auto":
@@ -37,4 +37,8 @@ def pick_device(device: "str | torch.device") -> "torch.device":
     except (RuntimeError, AssertionError, ImportError) as error:
         reason = str(error).splitlines()[0]
         raise ValueError(f"The device {str(device)!r} cannot be used: {reason}. Try cpu or auto.") from None
+    if probe.is_cpu:
+        # glibc returns freed blocks to the system, and faults them in again, until it has seen a larger one freed.
+        # Freeing one near its 32 MB limit takes an SQG step from 3.2 ms to 1.3 ms.
+        torch.empty(30_000_000, dtype=torch.uint8)
     return probe.device

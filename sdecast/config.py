@@ -61,7 +61,7 @@ class Config:
     observation_noise: float = 0.1
     steps_per_interval: int = 12
     drift: Network = field(default_factory=Network)
-    posterior: Network = field(default_factory=lambda: Network((16, 32)))
+    posterior: Network = field(default_factory=lambda: Network((16, 32, 48)))
 
     def __post_init__(self) -> None:
         if self.variables is not None:
@@ -70,6 +70,9 @@ class Config:
         for name in "valid_from", "test_from":
             if getattr(self, name) is not None:
                 object.__setattr__(self, name, str(getattr(self, name)))
+        for name in "drift", "posterior":
+            if not isinstance(getattr(self, name), Network):
+                object.__setattr__(self, name, Network(**getattr(self, name)))
         if self.minutes is not None:
             check_number("minutes", self.minutes, positive=True)
         if self.steps is not None:

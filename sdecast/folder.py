@@ -12,7 +12,7 @@ import safetensors.torch
 import torch
 
 from .checks import pick_device
-from .config import Config, Network
+from .config import Config
 from .data.layout import Layout
 from .data.series import Split
 from .files import check_output, new_files
@@ -75,8 +75,7 @@ def load(folder: str | PathLike[str], device: str = "auto") -> Model:
 
 
 def _build(record: dict[str, Any], weights: dict[str, torch.Tensor]) -> Model:
-    settings = record["config"]
-    config = Config(**settings | {name: Network(**settings[name]) for name in ("drift", "posterior")})
+    config = Config(**record["config"])
     layout, interval = Layout.from_json(record), np.timedelta64(round(record["interval_seconds"] * 1e9), "ns")
     with torch.random.fork_rng(devices=[]):
         dynamics = Dynamics(layout, config.drift, float(interval / HOUR))

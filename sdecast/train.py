@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from . import cli
-from .config import Config, Network
+from .config import Config
 from .evaluate import evaluate
 
 RUNS = Path("runs")
@@ -16,8 +16,7 @@ DEMO_SCORING: dict[str, Any] = {"leads": "6h,12h,24h,48h", "members": 8, "max_st
 
 
 def train(data: list[str] | None, out: Path | None, overwrite: bool, **settings: Any) -> None:
-    networks = {name: Network(**settings[name]) for name in ("drift", "posterior")}
-    config = Config(**settings | networks)
+    config = Config(**settings)
 
     from . import fit, open_data, save
     from .files import fresh_folder

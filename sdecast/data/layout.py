@@ -15,7 +15,9 @@ from .grid import Grid, find_name, horizontal_dims
 
 TIME = ("time", "valid_time")
 LEVEL = ("level", "pressure_level", "isobaricinhpa", "plev", "lev", "surface", "height", "depth")
+SINGLE_LEVEL = "sdecast_level"  # the attribute that holds a field's level once files have been joined
 RUNS = ("trajectory", "number")
+_KEPT_ATTRIBUTES = ("units", "long_name", "standard_name", SINGLE_LEVEL)
 _UNIT_SPELLINGS = {"kelvin": "K", "degK": "K", "mb": "hPa", "millibars": "hPa", "mbar": "hPa", "gpm": "m"}
 
 
@@ -81,7 +83,7 @@ def levels_of(field: xr.DataArray) -> tuple[Hashable | None, list[float]]:
     """The name and values of the vertical coordinate. Pressures are in hPa."""
     name = find_name(field, LEVEL)
     if name is None:
-        return None, []
+        return None, [float(field.attrs[SINGLE_LEVEL])] if SINGLE_LEVEL in field.attrs else []
     if field[name].dtype.kind not in "iuf":
         raise ValueError(f"The levels {name!r} of {field.name!r} must be numbers, but are {field[name].dtype}.")
     values = np.atleast_1d(field[name].values) / (100 if field[name].attrs.get("units") == "Pa" else 1)
@@ -209,7 +211,7 @@ class Layout:
                 if set(coordinate.dims) <= set(spatial) and (coordinate.dims or str(name).lower() in LEVEL)
             ]
             field = field.transpose(*dims, *spatial).assign_coords({name: source[name].variable for name in kept})
-            attrs = {key: source.attrs[key] for key in ("units", "long_name", "standard_name") if key in source.attrs}
+            attrs = {key: source.attrs[key] for key in _KEPT_ATTRIBUTES if key in source.attrs}
             fields[variable.name] = field.assign_attrs(({"units": variable.units} if variable.units else {}) | attrs)
         return xr.Dataset(fields).drop_encoding()
 

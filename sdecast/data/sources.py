@@ -13,7 +13,7 @@ import xarray as xr
 
 from ..files import ZARR_MARKERS
 from .grid import Grid, horizontal_dims
-from .layout import TIME, field_names, levels_of, same_units, time_name, times_of
+from .layout import SINGLE_LEVEL, TIME, field_names, levels_of, same_units, time_name, times_of
 
 Paths = str | PathLike[str] | Sequence[str | PathLike[str]]
 
@@ -69,12 +69,28 @@ def _open(file: Path, chunked: bool) -> xr.Dataset:
         data = xr.open_dataset(file, engine=engine, chunks={} if chunked else None, decode_timedelta=False)
     except (OSError, ValueError, KeyError) as error:
         raise ValueError(f"{file} cannot be read as NetCDF or Zarr; it may be cut short or damaged: {error}") from error
-    # The library reads zeros past the end of a classic file, where it refuses a short HDF5 one.
-    if magic.startswith(b"CDF"):
-        stored = sum(v.size * np.dtype(v.encoding.get("dtype", v.dtype)).itemsize for v in data.variables.values())
-        if file.stat().st_size < stored:
-            raise ValueError(f"{file} is cut short: it has {file.stat().st_size} bytes, but its data need {stored}.")
+    if magic.startswith(b"CDF") and _is_cut_short(file):
+        raise ValueError(f"{file} is cut short: it ends before its data do. Download or write it again.")
     return data
+
+
+def _is_cut_short(file: Path) -> bool:
+    """The library reads zeros past the end of a classic NetCDF file on disk, but fails past the end of a buffer."""
+    import netCDF4
+
+    try:
+        mapped = netCDF4.Dataset(file.name, memory=np.memmap(file, mode="r").data)
+    except OSError:  # Its header is read in blocks, which can overrun a whole file of a few kilobytes.
+        return False
+    with mapped:
+        mapped.set_auto_maskandscale(False)
+        try:
+            for variable in mapped.variables.values():
+                if variable.size:
+                    variable[(-1,) * variable.ndim]
+        except RuntimeError:
+            return True
+    return False
 
 
 def _join(opened: list[tuple[Path, xr.Dataset]], variables: Sequence[str] | None) -> xr.Dataset:
@@ -96,7 +112,7 @@ def _join(opened: list[tuple[Path, xr.Dataset]], variables: Sequence[str] | None
             data = data.rename(dict(zip((time_name(data), *positions), (time, *dims), strict=True)))
             data = data.assign_coords({dim: first[dim].variable for dim in dims})
             for name in names:
-                pieces[name][file] = data[name] if time in data.dims else data[name].expand_dims(time)
+                pieces[name][file] = _standing_alone(data[name] if time in data.dims else data[name].expand_dims(time))
     if missing := [name for name in variables or () if name not in pieces]:
         raise ValueError(f"The variable {missing[0]!r} is missing. The files' fields are: {', '.join(available)}.")
     fields = [_concatenate(name, parts, time) for name, parts in pieces.items()]
@@ -116,12 +132,17 @@ def _concatenate(name: str, parts: dict[Path, xr.DataArray], time: Hashable) -> 
             raise ValueError(f"{name!r} is in {units[0]!r} in one file and in {clash[0]!r} in another. Convert one.")
         if len({(frozenset(part.dims), tuple(levels_of(part)[1])) for part in parts.values()}) > 1:
             raise ValueError(f"{name!r} has other levels or dimensions in one file than in another.")
-        fields = [part.drop_vars(_incidental(part)) for part in parts.values()]
-        field = xr.concat(fields, time, join="exact", coords="minimal", compat="override")
+        field = xr.concat(parts.values(), time, join="exact", coords="minimal", compat="override")
         times_of(field.to_dataset())
     return field.sortby(time).assign_attrs({"units": units[0]} if units else {})
 
 
-def _incidental(field: xr.DataArray) -> list[Hashable]:
-    """Coordinates such as expver, which differ between downloads and say nothing about the values."""
-    return [name for name in field.coords if name not in field.dims and name != levels_of(field)[0]]
+def _standing_alone(field: xr.DataArray) -> xr.DataArray:
+    """The field with no coordinates but its dimensions, since a dataset would share the others among its fields.
+
+    Downloads differ in such things as expver, and each file may hold a single level of its own.
+    """
+    name, levels = levels_of(field)
+    if len(levels) == 1:
+        field = (field.squeeze(name) if name in field.dims else field).assign_attrs({SINGLE_LEVEL: levels[0]})
+    return field.reset_coords(drop=True)

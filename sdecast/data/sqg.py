@@ -91,11 +91,14 @@ class SQG:
         kept = q[..., :half]
         psi = torch.addcmul(self._inversion[:, 0] * kept[:, :1], self._inversion[:, 1], kept[:, 1:])
 
-        spectra = q.new_zeros(2, 2, *q.shape[:2], padded, padded // 2 + 1)
+        # One axis at a time, so that the padding's empty columns are never transformed.
+        spectra = q.new_zeros(2, 2, *q.shape[:2], padded, half)
         for field, out in zip((psi, kept), spectra, strict=True):
-            torch.mul(self._gradient[..., :half, :], field[..., :half, :], out=out[..., :half, :half])
-            torch.mul(self._gradient[..., half:, :], field[..., half:, :], out=out[..., -half:, :half])
-        (psi_x, psi_y), (q_x, q_y) = torch.fft.irfft2(spectra, norm="forward")
+            torch.mul(self._gradient[..., :half, :], field[..., :half, :], out=out[..., :half, :])
+            torch.mul(self._gradient[..., half:, :], field[..., half:, :], out=out[..., -half:, :])
+        (psi_x, psi_y), (q_x, q_y) = torch.fft.irfft(
+            torch.fft.ifft(spectra, dim=-2, norm="forward"), padded, norm="forward"
+        )
         jacobian = self._spectrum(psi_x.mul_(q_y).addcmul_(psi_y, q_x, value=-1))
 
         result = self._forcing.sub(q, alpha=1 / self.physics.relaxation_time)

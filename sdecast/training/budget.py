@@ -36,7 +36,7 @@ class Budget:
 
     @contextmanager
     def validating(self) -> Iterator[None]:
-        """Time a validation, and keep that long back for the last."""
+        """Time a validation, and keep time back for the last. The fastest counts, so a stall costs only itself."""
         before = self._clock()
         yield
-        self._reserve = 1.25 * (self._clock() - before)
+        self._reserve = min(self._reserve or math.inf, 1.25 * (self._clock() - before))

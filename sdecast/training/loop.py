@@ -92,10 +92,9 @@ def _batches(series: Series, pairs: np.ndarray, config: Config) -> Iterator[tupl
 
 
 def _optimisers(objective: Matching, rate: float) -> list[torch.optim.Optimizer]:
-    kernels, others = [], []
-    for name, parameter in objective.named_parameters():
-        (kernels if name.endswith("weight") and ".head." not in name else others).append(parameter)
-    return [Muon(kernels, rate), torch.optim.Adam(others, ADAM_SHARE * rate, betas=(0.9, 0.99), foreach=True)]
+    others = dict(objective.named_parameters())
+    kernels = [others.pop(name) for name in list(others) if name.endswith("weight") and ".head." not in name]
+    return [Muon(kernels, rate), torch.optim.Adam(others.values(), ADAM_SHARE * rate, betas=(0.9, 0.99))]
 
 
 def _optimise(
@@ -116,7 +115,7 @@ def _optimise(
     noise = torch.Generator(device).manual_seed(config.seed + 1)
     budget = Budget(config.minutes or (None if config.steps else DEFAULT_MINUTES), config.steps)
     best_score, best_step, best_weights = math.inf, 0, None
-    step, losses, used = 0, [], 0.0
+    step, stage, losses, used = 0, 0, [], 0.0
 
     style = "training: {percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
     with tqdm(total=1.0, bar_format=style, disable=None if progress else True) as bar:
@@ -136,12 +135,12 @@ def _optimise(
                 optimiser.zero_grad()
             step += 1
             losses.append(loss.item())
-            before, used = used, budget.used(step)
-            bar.n = used
+            bar.n = used = budget.used(step)
             bar.set_postfix_str(f"step {step}, loss {np.mean(losses[-100:]):.3f}", refresh=step % 10 == 1)
-            if used < 1 and (int(used * VALIDATIONS) <= int(before * VALIDATIONS) or not budget.affords_validation()):
+            if used < 1 and (int(used * VALIDATIONS) <= stage or not budget.affords_validation()):
                 continue
 
+            stage = int(used * VALIDATIONS)
             with budget.validating():
                 score, report = _record(model, validate, step, float(np.mean(losses)), budget.elapsed())
             say(report)

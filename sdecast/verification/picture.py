@@ -32,7 +32,8 @@ def draw(scores: xr.Dataset, model: Model, data: xr.Dataset, path: Path) -> None
     name, unit = model.layout.channels[0], model.layout.units[0]
     with matplotlib.rc_context({"text.parse_math": False}):  # A dollar sign in a user's name is not mathematics.
         figure = Figure(figsize=(12, height + 3), layout="constrained")
-        maps, curves = figure.subfigures(2, height_ratios=[height, 3])
+        cells = figure.add_gridspec(2, height_ratios=[height, 3])
+        maps, curves = figure.add_subfigure(cells[0]), figure.add_subfigure(cells[1])
         maps.suptitle(f"{name} from {show_time(time)}, {len(ensemble)} members")
         _draw_maps(maps, leads, truths, ensemble, unit)
         _draw_curves(curves, scores.isel(channel=0), unit)
@@ -64,5 +65,7 @@ def _draw_curves(figure: SubFigure, scores: xr.Dataset, unit: str) -> None:
             axis.plot(hours, scores[metric].sel(forecast=forecast), STYLES[forecast], label=forecast)
         if ratio:
             axis.axhline(1, color="black", linewidth=0.8)
+        axis.update_datalim([(0, 0)])  # so that the margin above is a share of the whole range
+        axis.autoscale()
         axis.set(xlabel="lead (h)", ylabel="" if ratio else unit, title=title, xlim=(0, None), ylim=(0, None))
     axes[0].legend()
