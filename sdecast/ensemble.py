@@ -50,7 +50,9 @@ def run_ensembles(
             f"A lead of {show_duration(leads[-1])} takes {steps:,.0f} steps, and the limit is {MOST_STEPS:,}. "
             "Ask for a shorter lead or a longer dt."
         )
-    ts = np.union1d([0.0], hours)
+    # Ending on a whole step keeps the last lead the same as it is in a longer forecast.
+    ts = np.union1d([0.0, hours[-1] if abs(steps - round(steps)) < 1e-6 else np.ceil(steps) * dt_hours], hours)
+    wanted = np.searchsorted(ts, hours).tolist()
     shape = starts[0].states.shape[1:]
     result = np.empty((len(starts) * members, len(leads), *shape), np.float32)
     size = max(1, BATCH_CELLS.get(device.type, ACCELERATOR_BATCH_CELLS) // (shape[1] * shape[2]))
@@ -64,7 +66,7 @@ def run_ensembles(
             # The check below names the start and the member, where the solver knows only rows of this batch.
             zs = sdesolve.sdeint(sde, z0, ts, dt=dt_hours, method="euler", seed=seeds, on_nonfinite="ignore")
             block = result[first : first + size]
-            block[...] = normaliser.decode(zs[-len(leads) :]).transpose(0, 1).cpu().numpy()
+            block[...] = normaliser.decode(zs[wanted]).transpose(0, 1).cpu().numpy()
             block[:, hours == 0] = states[:, None]
             if len(bad := np.argwhere(~np.isfinite(block).all((2, 3, 4)))):
                 (start, member), lead = batch[bad[0, 0]], leads[bad[0, 1]]

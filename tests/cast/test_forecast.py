@@ -31,9 +31,9 @@ def test_another_layout_gets_the_same_forecast_in_that_layout(model, weather):
 
 
 def test_a_member_does_not_depend_on_what_is_forecast_with_it(model, weather, monkeypatch):
-    alone = model.forecast(weather.isel(time=[7]), "3h", members=2, seed=4)
+    alone = model.forecast(weather.isel(time=[7]), "3h,200min", members=2, seed=4)
     monkeypatch.setitem(ensemble.BATCH_CELLS, "cpu", 3 * 72)
-    among = model.forecast(weather.isel(time=[6, 7]), "10min,3h,5h", members=5, seed=4)
+    among = model.forecast(weather.isel(time=[6, 7]), "10min,3h,200min,5h", members=5, seed=4)
     xr.testing.assert_allclose(among.sel(alone.coords), alone, **ROUNDING)
 
 
