@@ -22,7 +22,8 @@ class Converted(BaseSDE):
         self.base, self.additive, self.noise_operator = sde, self._sde.additive, self._sde.operator
         if self.noise_operator is not None and not self.additive:
             raise ValueError("An SDE with a noise_operator can only change calculus if it declares additive=True.")
-        self._half, self._elementwise = 0.5 if sde_type == "ito" else -0.5, None
+        self._half = 0.5 if sde_type == "ito" else -0.5
+        self._elementwise: bool | None = None
         if "h" in self._sde.provides:
             self.h = self._h
 

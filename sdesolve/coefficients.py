@@ -32,7 +32,7 @@ def _methods(sde: Any, names: Mapping[str, str] | None) -> dict[str, Callable[..
     # A combined method would silently override a renamed part of it.
     renamed = {method for method, attribute in chosen.items() if method != attribute}
     parts = {"f_and_g": {"f", "g"}, "g_prod": {"g", "f_and_g"}, "f_and_g_prod": {"f", "g", "g_prod", "f_and_g"}}
-    found = {method: getattr(sde, attribute, None) for method, attribute in chosen.items()}
+    found: dict[str, Any] = {method: getattr(sde, attribute, None) for method, attribute in chosen.items()}
     found = {method: function for method, function in found.items() if callable(function)}
     if "f_and_g" in found:
         both = found["f_and_g"]
@@ -83,11 +83,22 @@ class Coefficients:
     def _checked(self, name: str, method: Callable[..., Any]) -> Callable[..., tuple[Tensor, ...]]:
         results = name.split("_and_")
 
+        adapted = self._backwards or self._narrow or (self.noise_type == "scalar" and name.endswith("prod"))
+        like_y = name == "f" or (name == "g" and self.noise_type == "diagonal")
+
         def call(t: Tensor, y: Tensor, *v: Tensor) -> tuple[Tensor, ...]:
-            args = [y, *(x.reshape(len(y), 1) if self.noise_type == "scalar" else x for x in v)]
-            values = method(
-                -t if self._backwards else t, *([x.to(self._narrow) for x in args] if self._narrow else args)
-            )
+            if adapted:
+                args = [y, *(x.reshape(len(y), 1) if self.noise_type == "scalar" else x for x in v)]
+                values = method(-t if self._backwards else t, *(x.to(self._narrow or x.dtype) for x in args))
+            else:
+                values = method(t, y, *v)
+                if (
+                    like_y
+                    and type(values) is Tensor
+                    and values.shape == y.shape
+                    and (values.dtype, values.device) == (y.dtype, y.device)
+                ):
+                    return (values,)
             if len(results) == 1:
                 return (self._result(name, values, y),)
             if not isinstance(values, tuple | list) or len(values) != 2:

@@ -12,6 +12,7 @@ from torch.overrides import handle_torch_function, has_torch_function_unary
 def along(g: Callable[[Tensor, Tensor], Tensor], t: Tensor, y: Tensor, v: Tensor) -> Tensor:
     """The derivative of g(t, y) in the direction v of y. The tracer sees this as one operation.
 
+    v must be computed from g(t, y), so that it requires a gradient whenever g's parameters do.
     It is the transpose of the pullback: torch's forward mode gives wrong gradients through LayerNorm.
     """
     if has_torch_function_unary(y):
@@ -19,7 +20,7 @@ def along(g: Callable[[Tensor, Tensor], Tensor], t: Tensor, y: Tensor, v: Tensor
     if torch.is_inference_mode_enabled():  # autograd is off for good here, and there will be no gradient
         with torch.inference_mode(False), torch.no_grad():
             return along(g, t.clone(), y.clone(), v.clone())
-    keep = torch.is_grad_enabled()
+    keep = torch.is_grad_enabled() and (y.requires_grad or v.requires_grad)
     # The hooks keep these tensors out of a surrounding checkpoint, which would rerun itself to fetch each one.
     with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda x: x):
         y = y.view_as(y) if y.requires_grad else y.detach().requires_grad_()

@@ -11,22 +11,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sdekernels.programs.walk import normals
-
 from .calculus import Converted
 from .checks import check_backend, read_times, working_dtype
 from .coefficients import Coefficients
 from .grid import Grid, grid_for
 from .logqp import WithDivergence
 from .noise.interval import BrownianInterval
-from .noise.seeds import BACKWARDS, SIDE, make_keys, noise_place, resolve, scramble, time_bits
+from .noise.seeds import make_keys, noise_place, resolve, seeds_by_start, time_bits
 from .noise.sources import Counter, Given, Source
 from .problem import Problem
 from .request import Request, bad_members
 from .resume import SolverState, resumed_grid
-from .stepping.adaptive import accepted_steps, in_low_memory
+from .stepping.adaptive import adaptive_steps, in_low_memory
 from .stepping.control import Controller
-from .stepping.memberwise import Memberwise, Noise
+from .stepping.memberwise import Memberwise, from_counter, from_path, from_tree
 from .tiers import choose
 
 Chunk = Tensor | Sequence[Tensor]
@@ -46,12 +44,15 @@ class Solve:
         self.kernels, self.place = noise_place(request.y0.device, check_backend(request.backend, request.y0.device))
         self.problem = self._problem()
         self.state = self.problem.initial_state(resumed)
-        ts = self.ts if self.ts.ndim == 1 else self.ts[:, np.ptp(self.ts, axis=0).argmax()]  # the longest stands for all
+        ts = (
+            self.ts if self.ts.ndim == 1 else self.ts[:, np.ptp(self.ts, axis=0).argmax()]
+        )  # the longest stands for all
+        seed = request.seed
         if isinstance(resumed, SolverState):
             self.grid: Grid = resumed_grid(resumed, ts, request.dt, self.precision)
-            self.start, seed = resumed.start, resumed.seed if request.seed is None else request.seed
+            self.start, seed = resumed.start, resumed.seed if seed is None else seed
         else:
-            self.grid, self.start, seed = grid_for(ts, request.dt, self.precision), float(ts[0]), request.seed
+            self.grid, self.start = grid_for(ts, request.dt, self.precision), float(ts[0])
         self.seed = resolve(seed, members) if request.bm is None else 0
         self.source = self._source()
         self.choose()
@@ -61,13 +62,14 @@ class Solve:
         request, sde = self.request, self.request.sde
         y = request.y0.to(working_dtype(request.y0.dtype, "y0"))
         t0 = torch.tensor(self.ts[0].tolist(), dtype=y.dtype.to_real(), device=y.device)
-        t0 = t0.expand(len(y)).clone() if self.own_times else t0
+        t0 = t0.expand(len(y)).reshape(len(y), *[1] * (y.dim() - 1)) if self.own_times else t0
         sde = sde.near(t0, request.y0) if isinstance(sde, Converted) else sde
         coefficients = Coefficients(sde, request.names, request.y0.dtype, self.sign < 0 and not request.logqp)
         if request.logqp:
             owners = coefficients.owners
             coefficients = Coefficients(WithDivergence(coefficients, y.shape), None, y.dtype, self.sign < 0)
             coefficients.owners, y = owners, torch.nn.functional.pad(y.reshape(len(y), -1), (0, 1))
+            t0 = t0.reshape(-1, 1) if self.own_times else t0
         t0 = t0 if self.sign > 0 else -t0
         problem = Problem(coefficients, y, t0, request.dt, request.method, request.options or {})
         problem.settle(request.bm, given=request.bm is not None or bool(request.adaptive))
@@ -87,39 +89,15 @@ class Solve:
         if bm is None:  # a rejected step must keep its path, so the noise is a tree
             first, last = (0, 1) if self.own_times or len(self.ts) == 1 else sorted(self.ts[[0, -1]])
             area = ("none", "space-time", "foster")[len(widths) - 1]
-            seed = self._seeds_by_start() if self.own_times else self.seed
+            seed = self._own_seeds() if self.own_times else self.seed
             options = {"levy_area_approximation": area, "first_member": request.first_member}
             bm = BrownianInterval(first, last, shapes[0], dtype, problem.y0.device, seed, **options)  # type: ignore[arg-type]
         elif self.own_times and not hasattr(bm, "increments"):
             raise ValueError("For members with times of their own, bm must be a BrownianInterval or a BrownianTree.")
         return Given(bm, shapes, widths, dtype, problem.y0.device)
 
-    def _seeds_by_start(self) -> np.ndarray:
-        """A seed for each member, from its own seed or its number, and from its own start time."""
-        members = len(self.problem.y0)
-        numbers = np.arange(members, dtype=np.uint64) + np.uint64(self.request.first_member)
-        starts = (np.broadcast_to(self.ts[0], members) + 0.0).view(np.uint64)
-        return self.seed ^ scramble(scramble(starts) ^ numbers * np.uint64(isinstance(self.seed, int)))
-
-    def _own_noise(self, times: np.ndarray) -> Noise:
-        source, first, span = self.source, times[0], times[-1] - times[0]
-        if isinstance(source, Given) and self.request.bm is not None:
-            return lambda t, end, *_: source.between(t[None], end[None], self.sign)
-        if isinstance(source, Given):  # each member's whole solve is the tree's [0, 1]
-
-            def from_tree(t: np.ndarray, end: np.ndarray, *_: int) -> Sequence[Tensor]:
-                parts = source.between(((t - first) / span)[None], ((end - first) / span)[None], 1)
-                return [*parts[:2], *(area * area.new_tensor(span)[:, None] for area in parts[2:])]
-
-            return from_tree
-        keys = make_keys(self._seeds_by_start(), 1, 0, self.place)
-
-        def from_counter(t: np.ndarray, end: np.ndarray, output: int, step: int) -> Sequence[Tensor]:
-            steps, stream = torch.tensor([step], device=self.place), SIDE * output + BACKWARDS * (self.sign < 0)
-            widths = enumerate(source.widths)
-            return [normals(self.kernels, keys, steps, stream + k, len(t), m, source.dtype) for k, m in widths]
-
-        return from_counter
+    def _own_seeds(self) -> np.ndarray:
+        return seeds_by_start(self.seed, np.broadcast_to(self.ts[0], len(self.problem.y0)), self.request.first_member)
 
     def choose(self) -> None:
         request = self.request
@@ -134,7 +112,8 @@ class Solve:
             advice = "Use method='srk', or 'heun' on sdesolve.to_stratonovich(sde)."
             warnings.warn(f"With adaptive steps, Euler-Maruyama may not converge to this SDE. {advice}", stacklevel=1)
         order = problem.scheme.orders["additive" if problem.sde.additive else problem.sde.noise_type]
-        return Controller(request.rtol, max(request.atol, 1e-30), request.dt_min, order)
+        resolvable = 2.0**-36 * np.ptp(self.ts) + 64 * np.spacing(np.abs(self.ts).max())  # by the tree, and by float64
+        return Controller(request.rtol, max(request.atol, 1e-30), max(request.dt_min, resolvable), order)
 
     def _advances(self, most_outputs: int, initial: bool) -> Iterator[tuple[float, Chunk]]:
         """The time reached, and the outputs on the way there."""
@@ -143,18 +122,26 @@ class Solve:
             yield grid.times[0], self.state[:1]
         if self.own_times:
             times = np.broadcast_to(self.sign * self.ts.reshape(len(self.ts), -1), (len(self.ts), len(self.state[0])))
-            solver = Memberwise(self.problem, times, self.precision, self._own_noise(times))
-            for t, self.state in zip(grid.times[1:], solver.outputs(self.state, controller, self.low_memory), strict=True):
-                yield t, self.state[:1]
-        elif controller and self.low_memory:
-            for t, self.state, outputs in in_low_memory(self.tier, grid, controller, self.state):  # noqa: B020
-                yield t, outputs
+            if isinstance(self.source, Counter):
+                noise = from_counter(self.source, self._own_seeds(), self.sign)
+            else:
+                noise = from_tree(self.source, times) if self.request.bm is None else from_path(self.source, self.sign)
+            states = Memberwise(self.problem, times, self.precision, noise).outputs(
+                self.state, controller, self.low_memory
+            )
+            for t, state in zip(grid.times[1:], states, strict=True):
+                self.state = state
+                yield t, state[:1]
         elif controller:
-            for _, t, output, self.state in accepted_steps(lambda: self.tier, grid, controller, self.state):  # noqa: B020
-                yield t, self.state[: int(output)]
+            steps = in_low_memory if self.low_memory else adaptive_steps
+            for t, state, outputs in steps(lambda: self.tier, grid, controller, self.state):
+                self.state = state
+                yield t, outputs
         else:
             most = self.tier.most_events(grid.stretch, self.low_memory)
-            for segment in grid.segments(min(most, grid.events // 50 + 1) if self.request.progress else most, most_outputs):
+            for segment in grid.segments(
+                min(most, grid.events // 50 + 1) if self.request.progress else most, most_outputs
+            ):
                 self.state, outputs = self.tier.advance(self.state, segment, initial, self.low_memory)
                 initial = False
                 yield segment.clock[-1, 3], outputs

@@ -135,7 +135,10 @@ class Segment:
             given = np.arange(len(self)) if all_given else np.where(side, np.cumsum(side) - 1, -1)
             index = np.stack([self.steps + self.grid.counted, self.slots + shift * (self.slots >= 0), given, ~side], 1)
             with torch.inference_mode(False):  # the table may serve a later solve that needs gradients
-                tables = torch.tensor(np.ascontiguousarray(self.clock), dtype=dtype, device=device), torch.tensor(index, device=device)
+                tables = (
+                    torch.tensor(np.ascontiguousarray(self.clock), dtype=dtype, device=device),
+                    torch.tensor(index, device=device),
+                )
             self._tables[key] = Events(*tables, self.grid.stream)
         return self._tables[key]
 

@@ -24,6 +24,9 @@ class WithDivergence:
         diagonal = sde.noise_type == "diagonal"
         self.noise_operator = self._correlated if sde.operator is not None and diagonal else sde.operator
 
+    def _time(self, t: Tensor) -> Tensor:
+        return t.reshape(-1, *[1] * (len(self.shape) - 1)) if t.dim() else t
+
     def _state(self, y: Tensor) -> Tensor:
         return y[:, :-1].reshape(self.shape)
 
@@ -60,14 +63,14 @@ class WithDivergence:
         return torch.where(outside.any(1, keepdim=True), math.inf, 0.5 * (u * u).sum(1, keepdim=True))
 
     def f_and_g(self, t: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
-        base, y = self.base, self._state(y)
+        base, t, y = self.base, self._time(t), self._state(y)
         f, g = base.functions["f_and_g"](t, y) if "f_and_g" in base.provides else (base.f(t, y), base.g(t, y))
         f, h = (x.expand(self.shape).reshape(len(y), -1) for x in (f, base.functions["h"](t, y)[0]))
         g = self._flat(g)
         return torch.cat([f, self._rate(g, f - h)], 1), self._padded(g)
 
     def g(self, t: Tensor, y: Tensor) -> Tensor:
-        return self._padded(self._flat(self.base.g(t, self._state(y))))
+        return self._padded(self._flat(self.base.g(self._time(t), self._state(y))))
 
 
 def divergences(totals: Tensor) -> Tensor:

@@ -76,7 +76,7 @@ class Problem:
         return (m, m, m * m)[: self.scheme.noise_parts(self.form)]
 
     def _fault(self) -> str | None:
-        """Why the scheme is not right for the SDE. g is only examined where the scheme relies on how it depends on y."""
+        """Why the scheme is not right for the SDE. g is examined only if the scheme relies on its form."""
         sde, scheme = self.sde, self.scheme
         if scheme.accepts(sde.sde_type, "general") and not (sde.additive and scheme.parts == 3):
             return None

@@ -63,7 +63,9 @@ class Request:
         if self.adaptive:
             self.dt_min = positive("dt_min", self.dt_min)
             if not (self.rtol >= 0 and self.atol >= 0 and 0 < self.rtol + self.atol < math.inf):
-                raise ValueError(f"rtol and atol must be finite, not negative and not both zero: {self.rtol}, {self.atol}.")
+                raise ValueError(
+                    f"rtol and atol must be finite, not negative and not both zero: {self.rtol}, {self.atol}."
+                )
         for option in self.options or ():
             check_choice("A key of options", option, ("grad_free",))
         check_counter(self.first_member, y0.shape[0], y0.shape[1:].numel())

@@ -43,8 +43,9 @@ class SDEStratonovich(BaseSDE):
 
 
 class SDE(BaseSDE):
-    """dy = f(t, y) dt + g(t, y) dW, from two functions or modules. `t` is a 0-d tensor, and axis 0 of `y` the member.
+    """dy = f(t, y) dt + g(t, y) dW, from two functions or modules. Axis 0 of `y` is the member.
 
+    `t` is a 0-d tensor, or has shape (members, 1, ...) where members have times of their own.
     f has y's shape. For "diagonal" noise, g broadcasts to y's shape and each element has a Wiener process of its own.
     Otherwise g has y's shape plus a last axis of m Wiener processes: one for "scalar" noise, and any number for
     "general" noise and for "additive" noise, whose g ignores y.

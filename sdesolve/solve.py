@@ -46,7 +46,7 @@ def _run(request: Request, low_memory: bool) -> Any:
         outputs = _outputs(solve, solve.chunks(max(1, _SAVE_CHUNK // max(1, y0.numel()))), totals)
         saved = [tree_map(lambda x: torch.as_tensor(x).clone(), x) for _, x in outputs]  # a view would keep its chunk
         ys, total = tree_map(lambda *values: torch.stack(values), *saved), torch.cat(totals) if totals else None
-    results = [ys] if total is None else [ys, divergences(total).to(y0.dtype)]
+    results: list[Any] = [ys] if total is None else [ys, divergences(total).to(y0.dtype)]
     results += [solve.solver_state()] if request.extra else []
     return tuple(results) if results[1:] else ys
 

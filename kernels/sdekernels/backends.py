@@ -104,7 +104,7 @@ def allocator(shape: Sequence[int], dtype: torch.dtype, device: torch.device) ->
     """A function that returns fresh, uninitialised tensors."""
     if math.prod(shape) * dtype.itemsize >= _HUGE and device.type == "cpu":
         return functools.partial(_huge, shape, dtype)
-    return functools.partial(torch.empty, *shape, dtype=dtype, device=device)
+    return functools.partial(torch.empty, tuple(shape), dtype=dtype, device=device)
 
 
 def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:

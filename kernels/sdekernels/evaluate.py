@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -32,7 +33,7 @@ def _apply(node: Node, args: list[Tensor]) -> Tensor:
         matrix = weights.view(-1, node.width) if node.attr else weights.view(node.width, -1).T
         return x @ matrix
     if node.op == "gather":
-        lanes = torch.broadcast_shapes(*(x.shape[:-1] for x in args))
+        lanes = np.broadcast_shapes(*(x.shape[:-1] for x in args))
         device = max(args, key=Tensor.dim).device
         return torch.cat([x.to(device).expand(*lanes, x.shape[-1] if x.dim() else 1) for x in args], -1)[..., node.attr]
     return (_OPERATIONS.get(node.op) or getattr(torch, node.op))(*args)
@@ -40,6 +41,8 @@ def _apply(node: Node, args: list[Tensor]) -> Tensor:
 
 def evaluator(roots: Sequence[Node]) -> Callable[[Callable[[Node], Tensor]], list[Tensor]]:
     """A function that evaluates `roots`, given one that returns each slot's value, with components on the last axis."""
+    if all(root.op == "slot" for root in roots):
+        return lambda read: [read(root) for root in roots]
     order = ordered(roots)
     constants = {node: _apply(node, []) for node in order if node.op == "const"}
     order = [node for node in order if node not in constants]

@@ -11,8 +11,6 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
 from .graph import Node, Operand, apply, at_least, at_most, const, fma, where
 
 
@@ -78,7 +76,7 @@ def frexp(x: Node) -> tuple[Node, Node]:
 
 
 def _nearest(x: Node, scale: float) -> tuple[Node, Node]:
-    """x * scale, rounded, as a float and as an integer. Converting a NaN would be undefined; reading its bits is not."""
+    """x * scale, rounded, as a float and as an integer. It goes by bits, since converting a NaN is undefined."""
     form = _FORMATS[x.dtype]
     magic = const(1.5 * 2**form.mantissa, x.dtype)
     shifted = fma(x, scale, magic)
@@ -87,24 +85,6 @@ def _nearest(x: Node, scale: float) -> tuple[Node, Node]:
 
 def _odd_rational(x: Node, fit: tuple[Sequence[float], Sequence[float]]) -> Node:
     return x * horner(x * x, fit[0]) / horner(x * x, fit[1])
-
-
-@functools.cache
-def _chebyshev(function: Callable[[float], float], limit: float, degree: int) -> list[float]:
-    """Interpolates f(x) / x in x^2 on [0, limit^2]. Exact sums and reduced angles keep the last digits."""
-    n = degree + 1
-    roots = [limit * math.cos(math.pi * (2 * j + 1) / (4 * n)) for j in range(n)]
-    waves = np.cos(np.pi * (np.outer(range(n), range(1, 2 * n, 2)) % (4 * n)) / (2 * n))
-    return [2 / n * math.fsum(row * [function(x) / x for x in roots]) for row in waves]
-
-
-def _odd_chebyshev(x: Node, function: Callable[[float], float], limit: float, degree: int) -> Node:
-    first, *rest = _chebyshev(function, limit, degree)
-    u = fma(x * x, 4 / limit**2, -2)
-    b1 = b2 = const(0, x.dtype)
-    for coefficient in reversed(rest):
-        b1, b2 = fma(u, b1, coefficient - b2), b1
-    return x * fma(u * 0.5, b1, first / 2 - b2)
 
 
 def _clip(x: Node, limit: float) -> Node:
@@ -168,15 +148,25 @@ def _tanh(x: Node) -> Node:
 
 
 def _erf(x: Node) -> Node:
-    limit = 4 if x.dtype == "f32" else 6
-    inside = _odd_rational(x, _ERF) if x.dtype == "f32" else _odd_chebyshev(x, math.erf, limit, 44)
-    return _clip(where(abs(x) > limit, x, inside), 1)
+    if x.dtype == "f32":
+        return _clip(where(abs(x) > 4, x, _odd_rational(x, _ERF)), 1)
+    # Near zero, Taylor's series. Further out, the trapezoidal rule on erfc(x) = 2x / pi exp(-x^2) times the integral of
+    # exp(-s^2) / (s^2 + x^2) over s > 0, with a term for the integrand's pole (Chiarella and Reichel, 1968).
+    series = [2 / math.sqrt(math.pi) * (-1) ** k / (math.factorial(k) * (2 * k + 1)) for k in range(18)]
+    a, h = at_most(abs(x), 6), 0.5
+    rule = sum((math.exp(-((k * h) ** 2)) / fma(a, a, (k * h) ** 2) for k in range(1, 12)), 0.5 / (a * a))
+    erfc = a * (2 * h / math.pi) * call("exp", -(a * a)) * rule - 2 / (call("exp", a * (2 * math.pi / h)) - 1)
+    return where(a < 1, x * horner(x * x, series), _odd(x, 1 - erfc))
 
 
 def _atan(x: Node) -> Node:
     large = abs(x) > 1
     r = where(large, 1 / abs(x), abs(x))
-    angle = _odd_rational(r, _ATAN) if x.dtype == "f32" else _odd_chebyshev(r, math.atan, 1, 20)
+    if x.dtype == "f32":
+        angle = _odd_rational(r, _ATAN)
+    else:
+        half = r / (1 + sqrt(fma(r, r, 1)))  # the tangent of half the angle
+        angle = half * horner(half * half, [2 * (-1) ** k / (2 * k + 1) for k in range(20)])
     return _odd(x, where(large, math.pi / 2 - angle, angle))
 
 

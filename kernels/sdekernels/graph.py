@@ -6,6 +6,7 @@ no operation looks across lanes. Nodes are interned, so equal expressions are th
 
 from __future__ import annotations
 
+import threading
 import weakref
 from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any, TypeAlias
@@ -18,6 +19,7 @@ NARROW = 8
 BITS = {"bool": 1, "i32": 32, "u32": 32, "f32": 32, "i64": 64, "u64": 64, "f64": 64}
 _COMPARISONS = {"lt", "le", "eq", "ne"}
 _STRUCTURAL = {"slot", "variable", "iota", "load", "rows", "plane", "gather", "sum", "peak", "dense"}
+_interning = threading.RLock()
 _interned: weakref.WeakValueDictionary[tuple, Node] = weakref.WeakValueDictionary()
 
 
@@ -82,7 +84,8 @@ def make(op: str, args: Iterable[Node], attr: Any, dtype: str, width: int = 1, v
     """The one node with these fields."""
     args = tuple(args)
     key = (op, tuple(map(id, args)), repr(attr) if op == "const" else attr, dtype, width, varying)
-    return _interned.setdefault(key, Node(op, args, attr, dtype, width, varying))
+    with _interning:
+        return _interned.setdefault(key, Node(op, args, attr, dtype, width, varying))
 
 
 def const(value: float, dtype: str) -> Node:

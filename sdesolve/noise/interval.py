@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sdekernels.programs.tree import query
+from sdekernels.programs.tree import Tree
 from sdekernels.programs.walk import normals
 
 from ..checks import check_memory, working_dtype
@@ -40,12 +40,6 @@ class BaseBrownian(abc.ABC):
 
     def size(self) -> Sequence[int]:
         return self.shape
-
-
-def _levels(x: np.ndarray, depth: int) -> np.ndarray:
-    """How deep each position lies in the tree. A dyadic fraction is reached early."""
-    bits = (np.where(x < 1, x, 0) * 2.0**62).astype(np.int64) | 1 << 62
-    return np.minimum(63 - np.frexp(bits & -bits)[1], depth)
 
 
 class BrownianInterval(BaseBrownian):
@@ -97,30 +91,31 @@ class BrownianInterval(BaseBrownian):
             if value is not None and value.shape != self.shape:
                 raise ValueError(f"{name} has shape {tuple(value.shape)}, but the path has shape {tuple(self.shape)}.")
         self._W, self._H, self._real = W, H, working_dtype(self.dtype, "dtype").to_real()
-        self._parts = 2 if AREAS[levy_area_approximation] > 1 or H is not None else 1
-        self._field = math.prod(self.shape[:1]), math.prod(self.shape[1:])
-        check_counter(first_member, *self._field)
+        parts = 2 if AREAS[levy_area_approximation] > 1 or H is not None else 1
+        field = math.prod(self.shape[:1]), math.prod(self.shape[1:])
+        check_counter(first_member, *field)
         check_memory(self.shape, self._real, self.device, "Split the members, and number them with first_member.")
         self._span = self.t1 - self.t0
-        self._depth = min(max(math.ceil(math.log2(self._span / self.tol)), 0), _MAX_DEPTH) if self.tol else DEPTH
-        self.entropy, self._first_member = resolve(entropy, self._field[0]), first_member
-        self._backend, self._place = noise_place(self.device)
+        depth = min(max(math.ceil(math.log2(self._span / self.tol)), 0), _MAX_DEPTH) if self.tol else DEPTH
+        self.entropy, self._first_member = resolve(entropy, field[0]), first_member
+        backend, place = noise_place(self.device)
         self._salt = scramble(time_bits(self.t0)) ^ _SALT
-        self._keys = make_keys(self.entropy, self._salt, first_member, self._place)
+        keys = make_keys(self.entropy, self._salt, first_member, place)
         scales = [float(W is None), (H is None) * 12**-0.5, self._span**0.5]
-        self._scales = torch.tensor(scales, dtype=torch.float64, device=self._place)
+        tables = torch.tensor(scales, dtype=torch.float64, device=place), self._real
+        self._tree = Tree(backend, keys, field, depth, parts, *tables)
+        self._one_interval = torch.tensor([[0, 1]], device=place)
+        self._slack = 2.0**-22 * max(abs(self.t0), abs(self.t1))
 
     def __repr__(self) -> str:
         fields = f"t0={self.t0}, t1={self.t1}, size={tuple(self.shape)}, dtype={self.dtype}"
         return f"{type(self).__name__}({fields}, levy_area_approximation={self.levy_area_approximation!r})"
 
-    def _position(self, t: np.ndarray) -> np.ndarray:
-        """Times as fractions of the interval. A bound that was rounded to float32 still counts as the bound."""
-        slack = 2.0**-22 * max(abs(self.t0), abs(self.t1))
-        if not (t.min() >= self.t0 - slack and t.max() <= self.t1 + slack):
-            outside = t.min() if t.min() < self.t0 else t.max()
+    def _check(self, earliest: float, latest: float) -> None:
+        """A bound that was rounded to float32 still counts as the bound."""
+        if not (earliest >= self.t0 - self._slack and latest <= self.t1 + self._slack):
+            outside = earliest if earliest < self.t0 else latest
             raise ValueError(f"t={outside} is outside this Brownian path's interval, [{self.t0}, {self.t1}].")
-        return np.minimum(np.maximum((t - self.t0) / self._span, 0), 1)
 
     def increments(self, lower: np.ndarray, upper: np.ndarray, parts: int = 1) -> list[Tensor]:
         """The first `parts` of (W, H, A) over many intervals at once, each stacked along a new first axis.
@@ -130,23 +125,20 @@ class BrownianInterval(BaseBrownian):
         if parts > AREAS[self.levy_area_approximation]:
             needed = "'space-time'" if parts == 2 else "'davie' or 'foster'"
             raise ValueError(f"This needs levy_area_approximation={needed}, not {self.levy_area_approximation!r}.")
-        count = len(lower)
-        x = self._position(np.stack([lower, upper], 1))
-        # Each result is the change since the time before, so an interval that starts where the last ended is one walk.
-        asked = np.ones((count, 2), bool)
-        asked[1:, 0] = (x[1:, 0] != x[:-1, 1]).reshape(count - 1, x[0, 0].size).any(1)
-        outputs = np.full((count, 2), -1)
-        outputs[:, 1] = np.arange(count)
-        times = x[asked]
-        index = np.stack([_levels(times, self._depth).reshape(len(times), -1).max(1), outputs[asked]], 1)
-        tables = torch.from_numpy(times).to(self._place), torch.from_numpy(index).to(self._place), self._scales
-        found = query(self._backend, self._keys, *tables, (count, *self._field), self._parts, self._real)
-        found = [part.view(count, *self.shape).to(self.device) for part in found]
+        count, x = len(lower), np.array([lower, upper]).swapaxes(0, 1)
+        self._check(x.min(), x.max())
+        x = np.minimum(np.maximum((x - self.t0) / self._span, 0), 1)
+        times, index = np.unique(x, return_inverse=True) if x.ndim == 2 else (np.concatenate(x), np.arange(2 * count))
+        found = self._tree(self._table(times), self._table(index.reshape(count, 2)), (count, *self.shape))
+        found = [part.to(self.device) for part in found]
         if self._W is not None or self._H is not None:
             found = self._conditioned(found, self._per_interval(x[:, 0]), self._per_interval(x[:, 1]))
         if parts > 2:
-            found.append(self._levy_area(*found, x))
+            found.append(self._levy_area(found[0], found[1], x))
         return found[:parts]
+
+    def _table(self, values: Any) -> Tensor:
+        return torch.from_numpy(np.ascontiguousarray(values)).to(self._one_interval.device)
 
     def _per_interval(self, values: np.ndarray) -> Tensor:
         shape = *values.shape, *[1] * (len(self.shape) + 1 - values.ndim)
@@ -161,15 +153,16 @@ class BrownianInterval(BaseBrownian):
         """The part that W and H leave open is drawn for each interval, from a key made of its ends."""
         if len(self.shape) < 2:
             return torch.zeros_like(W)
-        members, size = self._field
+        tree, place = self._tree, self._tree.scales.device
+        members, size = tree.shape
         ends = np.ascontiguousarray(x).view(np.uint64).reshape(len(x), 2, -1)
         salts = scramble(scramble(ends[:, 0] ^ np.uint64(self._salt)) ^ ends[:, 1])
-        if x.ndim > 2 and not self._keys.each:  # a key for each member: keep the members apart
+        if x.ndim > 2 and not tree.keys.each:  # a key for each member: keep the members apart
             salts = scramble(salts) ^ (np.arange(members, dtype=np.uint64) + np.uint64(self._first_member))
-        step, draws = torch.zeros(1, dtype=torch.int64, device=self._place), []
+        step, draws = torch.zeros(1, dtype=torch.int64, device=place), []
         for salt in salts:
-            keys = make_keys(self.entropy, salt if x.ndim > 2 else int(salt[0]), self._first_member, self._place)
-            draws.append(normals(self._backend, keys, step, 2, members, size * self.shape[-1], self._real))
+            keys = make_keys(self.entropy, salt if x.ndim > 2 else int(salt[0]), self._first_member, place)
+            draws.append(normals(tree.backend, keys, step, 2, members, size * self.shape[-1], self._real))
         area = davie_area if self.levy_area_approximation == "davie" else foster_area
         dt = self._per_interval((x[:, 1] - x[:, 0]) * self._span).unsqueeze(-1)
         return area(W, H, dt, torch.cat(draws).to(self.device).view(*W.shape, -1))
@@ -177,8 +170,12 @@ class BrownianInterval(BaseBrownian):
     def __call__(self, ta: Any, tb: Any = None, return_U: bool = False, return_A: bool = False) -> Any:
         """With one time, the interval starts at t0."""
         ta, tb = (self.t0, float(ta)) if tb is None else (float(ta), float(tb))
-        if ta > tb and ta > self.t0:
+        if not (ta <= tb or ta == self.t0):
             raise ValueError(f"A Brownian query needs ta <= tb, but they are {ta} and {tb}.")
+        if not (return_U or return_A) and self._W is None and self._H is None:  # a sampler's call, kept lean
+            self._check(min(tb, ta), tb)
+            x = [min(max((t - self.t0) / self._span, 0.0), 1.0) for t in (ta, tb)]
+            return self._tree(self._table(x), self._one_interval, self.shape)[0].to(self.device, self.dtype)
         W, *areas = (x[0] for x in self.increments(np.array([ta]), np.array([tb]), 3 if return_A else 1 + return_U))
         if not areas:
             return W.to(self.dtype)

@@ -45,11 +45,11 @@ def wiener_paths(
     check_counter(first_member, members, size)
     check_memory((count, *shape), real, device, "Ask for fewer times or members, and number them with first_member.")
     kernels, place = noise_place(device, check_backend(backend, device))
-    index = np.stack(
-        [np.arange(-1, count - 1), np.full(count, BACKWARDS * (times[-1] < times[0])), np.arange(count)], 1
-    )
-    weights = np.stack([np.ones(count), np.sqrt(np.abs(np.diff(times, prepend=times[0])))], 1)
+    steps, stream = np.arange(count - 1), BACKWARDS * (times[-1] < times[0])
+    index = np.stack([steps, np.full_like(steps, stream), steps + 1], 1)
+    weights = np.stack([np.ones(count - 1), np.sqrt(np.abs(np.diff(times)))], 1)
     keys = make_keys(resolve(seed, members), time_bits(times[0]), first_member, place)
     tables = torch.tensor(index, device=place), torch.tensor(weights[:, None], dtype=real, device=place)
     (paths,) = walk(kernels, keys, *tables, count, members, size)
+    paths[0] = 0
     return paths.view(count, *shape).to(device, dtype)

@@ -71,6 +71,12 @@ def make_keys(seed: int | np.ndarray, salt: Any, first_member: int, device: torc
     return Keys(key - (key >> 63 << 64), first_member)
 
 
+def seeds_by_start(seed: int | np.ndarray, starts: np.ndarray, first_member: int) -> np.ndarray:
+    """A seed for each member, from its own seed or its number, and from its own start time."""
+    numbers = np.arange(first_member, first_member + len(starts), dtype=np.uint64) * np.uint64(isinstance(seed, int))
+    return seed ^ scramble(scramble((starts + 0.0).view(np.uint64)) ^ numbers)
+
+
 def check_counter(first_member: int, members: int, size: int) -> None:
     """Refuse what the counter cannot number."""
     if not 0 <= operator.index(first_member) <= COUNTER_LIMIT - members:

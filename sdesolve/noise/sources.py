@@ -61,7 +61,9 @@ class Counter:
         weights = np.stack([np.concatenate([A, B], 2), np.concatenate([keep, C], 2)], 1).reshape(-1, parts, 2 * parts)
         result = self._walk(np.stack([whole, fresh], 1).reshape(-1, 3), weights, len(rows), self.widths[0])
         if len(self.widths) > 2:
-            result += self._walk(fresh + [0, 2, 0], np.tile([0.0, 1.0], (len(fresh), 1, 1)), len(rows), self.widths[2])
+            result += self._walk(
+                np.add(fresh, [0, 2, 0]), np.tile([0.0, 1.0], (len(fresh), 1, 1)), len(rows), self.widths[2]
+            )
         return result
 
     def _walk(self, index: np.ndarray, weights: np.ndarray, outputs: int, width: int) -> list[Tensor]:
@@ -98,7 +100,8 @@ class Given:
         scales = sign * dt**-0.5, (12 / dt) ** 0.5, np.full_like(dt, sign)
         result = []
         for part, scale, width in zip(parts, scales, self.widths, strict=False):
-            part = (part if sign > 0 else part.flip(0)).to(self.place, self.dtype).reshape(len(dt), shape[0], -1)
+            part = (part if sign > 0 else part.flip(0)).to(self.place, self.dtype).flatten(1)
+            part = part.view(len(dt), shape[0], part.shape[1] // shape[0] if shape[0] else width)
             part = part * torch.from_numpy(scale.reshape(len(dt), -1, 1)).to(part)
             result.append(pad(part, (0, width - part.shape[-1])) if width > part.shape[-1] else part)
         return result

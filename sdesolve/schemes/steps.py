@@ -109,7 +109,7 @@ def shark(sde: Equation, s: Step, y: Value) -> State:
 
 
 def rk4(sde: Equation, s: Step, y: Value) -> State:
-    """Classical Runge-Kutta with additive noise spread evenly over the step. Stable for advection, so takes long steps."""
+    """Classical Runge-Kutta, with additive noise spread evenly over the step. For long steps on advected fields."""
     noise = sde.g_prod(s.at(0.5), y, s.dW)
     f1 = sde.f(s.t, y)
     f2 = sde.f(s.at(0.5), y + (f1 * s.dt + noise) * 0.5)

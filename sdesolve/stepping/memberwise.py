@@ -1,4 +1,4 @@
-"""Solves in which each member has its own time. They run on the torch tier, and f and g get t of shape (members,).
+"""Solves in which each member has its own time. They run on the torch tier, and f and g get t as (members, 1, ...).
 
 All members step together from one output to the next, and those that have arrived wait. Nothing that a member does
 depends on the others.
@@ -16,10 +16,13 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from ..coefficients import matvec
+from sdekernels.programs.walk import normals
+
 from ..grid import snap_tolerance
+from ..noise.seeds import BACKWARDS, SIDE, make_keys
+from ..noise.sources import Counter, Given
 from ..problem import Problem
-from ..schemes.equation import Equation, Step
+from ..schemes.equation import Step
 from ..tiers.stepwise import State
 from .control import Controller, step_end
 
@@ -29,13 +32,39 @@ Noise = Callable[[np.ndarray, np.ndarray, int, int], Sequence[Tensor]]
 Move = tuple[np.ndarray, np.ndarray, int, int]
 
 
+def from_counter(source: Counter, seeds: np.ndarray, sign: int) -> Noise:
+    """Each interval between outputs has its own stream."""
+    keys = make_keys(seeds, 1, 0, source.place)
+
+    def noise(t: np.ndarray, end: np.ndarray, output: int, step: int) -> Sequence[Tensor]:
+        steps, stream = torch.tensor([step], device=source.place), SIDE * output + BACKWARDS * (sign < 0)
+        widths = enumerate(source.widths)
+        return [normals(source.backend, keys, steps, stream + k, len(t), m, source.dtype) for k, m in widths]
+
+    return noise
+
+
+def from_path(source: Given, sign: int) -> Noise:
+    return lambda t, end, *_: source.between(t[None], end[None], sign)
+
+
+def from_tree(source: Given, times: np.ndarray) -> Noise:
+    """Each member's whole solve is the tree's [0, 1]."""
+    first, span = times[0], times[-1] - times[0]
+
+    def noise(t: np.ndarray, end: np.ndarray, *_: int) -> Sequence[Tensor]:
+        parts = source.between(((t - first) / span)[None], ((end - first) / span)[None], 1)
+        return [*parts[:2], *(area * area.new_tensor(span)[:, None] for area in parts[2:])]
+
+    return noise
+
+
 class Memberwise:
     """`times` is (outputs, members), and rises."""
 
     def __init__(self, problem: Problem, times: np.ndarray, precision: float, noise: Noise) -> None:
         self.problem, self.times, self.precision, self.noise = problem, times, precision, noise
-        functions = problem.sde.functions
-        self.equation = Equation(problem.form, lambda name, t, *args: functions[name](t.flatten(), *args), matvec)
+        self._dt: np.ndarray = np.full(times.shape[1], problem.dt)
 
     def _column(self, values: np.ndarray, like: Tensor) -> Tensor:
         dtype = torch.bool if values.dtype == bool else self.problem.t0.dtype
@@ -47,10 +76,10 @@ class Memberwise:
     def _step(self, state: State, move: Move) -> State:
         t, end = move[:2]
         dt = np.where(end > t, end - t, 1e-12)  # a step that is thrown away must still be finite, for the gradient
-        normals = [part[0] for part in self.problem.shaped(self.noise(*move))]
+        parts = [part[0] for part in self.problem.shaped(self.noise(*move))]
         clock = [self._column(x, state[0]) for x in (t, dt, np.sqrt(dt), end)]
-        step = Step(clock, normals, self._column(np.sqrt(dt), normals[0]))
-        return self._where(end > t, self.problem.scheme.step(self.equation, step, *state), state)
+        step = Step(clock, parts, self._column(np.sqrt(dt), parts[0]))
+        return self._where(end > t, self.problem.scheme.step(self.problem.equation, step, *state), state)
 
     def _steps(self, moves: Sequence[Move], *state: Tensor) -> State:
         return functools.reduce(self._step, moves, state)
@@ -66,14 +95,16 @@ class Memberwise:
     def _adaptive(self, output: int, state: State, controller: Controller) -> tuple[State, list[Move]]:
         t, limit, first = self.times[output - 1], self.times[output], self.times[0]
         moves: list[Move] = []
+        self._dt = np.maximum(self._dt, controller.dt_min)
         while (t < limit).any():
             end = step_end(t, self._dt, first, self.times[-1] - first, limit)
             middle = (t + end) / 2
             with torch.no_grad():
                 coarse = self._step(state, (t, end, output, 0))
                 fine = self._steps([(t, middle, output, 0), (middle, end, output, 0)], *state)
-            accepted, dt = controller.judge(controller.errors(state[0], coarse[0], fine[0]), end - t, self._dt)
-            self._dt = np.where(t < limit, dt, self._dt)
+            errors = controller.errors(state[0], coarse[0][None], fine[0][None])[0] * (t < limit)
+            accepted = controller.accepts(errors, np.minimum(end - t, self._dt))
+            self._dt = np.where(t < limit, controller.resized(errors, end - t, self._dt), self._dt)
             middle, end = np.where(accepted, middle, t), np.where(accepted, end, t)
             moves += [(t, middle, output, 0), (middle, end, output, 0)] * torch.is_grad_enabled()
             t, state = end, self._where(accepted, fine, state)
@@ -81,7 +112,6 @@ class Memberwise:
 
     def outputs(self, state: State, controller: Controller | None, low_memory: bool) -> Iterator[State]:
         """The state at each output after the first. Under autograd, only accepted adaptive steps join the graph."""
-        self._dt = np.full(self.times.shape[1], max(self.problem.dt, controller.dt_min if controller else 0))
         for output in range(1, len(self.times)):
             if controller is None:
                 count, moves = self._fixed(output)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+import torch
+
 from sdekernels.backends import DTYPES, backend_for
 
 from ..noise.sources import Source
@@ -16,6 +18,9 @@ Tier = TorchStep | FusedTrajectory
 
 _FEW_STEPS, _LITTLE_WORK = 64, 1 << 24
 """A solve with fewer steps, and fewer state numbers over all its steps, does not repay a compile of its own."""
+
+_SMALL_STATE = 1 << 15
+"""Below this many numbers, an autograd function in Python costs more than a fused step saves."""
 
 
 @dataclass(frozen=True)
@@ -65,4 +70,7 @@ def choose(problem: Problem, source: Source, backend: str, tier: str | None, ste
             reason = f"the SDE cannot be one kernel, because {error}"
             if tier is not None:
                 raise ValueError(f"tier='trajectory' cannot run: {reason}.") from None
-    return FusedStep(problem, source, kernels), Explanation("step", kernels, problem.method, reason)
+    gives_way = (backend, tier) == ("auto", None) and problem.y0.numel() < _SMALL_STATE
+    if gives_way and torch.is_grad_enabled():
+        reason += "; the state is small, so any steps that need gradients run in torch"
+    return FusedStep(problem, source, kernels, gives_way), Explanation("step", kernels, problem.method, reason)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -24,7 +25,7 @@ from ..schemes.equation import Form, Step
 from ..schemes.plan import Plan
 
 State = tuple[Tensor, ...]
-Stepper = Callable[[int, State, Sequence[Tensor]], State]
+Stepper = Callable[[int, State], State]
 
 _NOISE_CHUNK = 1 << 18
 """Normals drawn in one call: enough to hide the call, and few enough to stay in the cache."""
@@ -35,6 +36,10 @@ class TorchStep:
 
     def __init__(self, problem: Problem, source: Source) -> None:
         self.problem, self.source = problem, source
+
+    def looks_ahead(self, state: State) -> bool:
+        """Whether steps that may be thrown away are cheap, and harmless."""
+        return False
 
     def most_events(self, stretch: int, low_memory: bool) -> int:
         return stretch if low_memory else 1024
@@ -49,21 +54,25 @@ class TorchStep:
 
     def _run(self, segment: Segment, *state: Tensor) -> tuple[State, list[Tensor]]:
         step, outputs = self._stepper(segment), []
-        events = zip(self._noise(segment), segment.slots.tolist(), segment.ordinals.tolist(), strict=True)
-        for row, (normals, output, side) in enumerate(events):
-            result = step(row, state, normals)
+        for row, (output, side) in enumerate(zip(segment.slots.tolist(), segment.ordinals.tolist(), strict=True)):
+            result = step(row, state)
             if output >= 0:
                 outputs.append(result[0])
             if not side:
                 state = result
         return state, outputs
 
-    def _noise(self, segment: Segment) -> Iterator[Sequence[Tensor]]:
-        chunk = max(1, _NOISE_CHUNK // max(1, len(self.problem.y0) * sum(self.problem.widths)))
-        for start in range(0, len(segment), chunk):
+    def _noise(self, segment: Segment, most: int = _NOISE_CHUNK) -> Callable[[int], Sequence[Tensor]]:
+        """Each event's noise, which is drawn for several events at a time."""
+        chunk = max(1, most // max(1, len(self.problem.y0) * sum(self.problem.widths)))
+
+        @functools.lru_cache(1)
+        def draw(number: int) -> list[tuple[Tensor, ...]]:
             with torch._C._DisableFuncTorch():  # the noise is a constant, and its kernel needs real memory
-                parts = self.source.draw(segment, np.arange(start, min(start + chunk, len(segment))))
-            yield from zip(*self.problem.shaped(parts), strict=True)
+                parts = self.source.draw(segment, np.arange(number * chunk, min((number + 1) * chunk, len(segment))))
+            return list(zip(*self.problem.shaped(parts), strict=True))
+
+        return lambda row: draw(row // chunk)[row % chunk]
 
     def _columns(self, segment: Segment) -> Callable[[int], Sequence[Tensor]]:
         """Each event's times as 0-d tensors. They are copies: the user's functions may write to them."""
@@ -73,10 +82,8 @@ class TorchStep:
     def _stepper(self, segment: Segment) -> Stepper:
         step, equation = self.problem.scheme.step, self.problem.equation
         starts, ends = map(self._columns(segment), (0, 3))
-        lengths = segment.clock[:, 1:3].tolist()
-        return lambda row, state, normals: step(
-            equation, Step((starts[row], *lengths[row], ends[row]), normals), *state
-        )
+        lengths, noise = segment.clock[:, 1:3].tolist(), self._noise(segment)
+        return lambda row, state: step(equation, Step((starts[row], *lengths[row], ends[row]), noise(row)), *state)
 
 
 class _CompiledPlan:
@@ -84,6 +91,7 @@ class _CompiledPlan:
 
     def __init__(self, plan: Plan) -> None:
         self.state = plan.state
+        self.stages: list[tuple[str | None, Callable[..., Any]]]
         self.stages = [(name, evaluator(nodes) if name else Pointwise(nodes)) for name, nodes in plan.stages]
         self.noise_users = [name for name, nodes in plan.stages if slots(nodes, "noise")]
 
@@ -97,31 +105,33 @@ class FusedStep(TorchStep):
     """Torch evaluates f and g, and each stretch of the step between them is one kernel.
 
     If only one stretch uses the noise, and elementwise, that kernel draws it, and it never reaches memory.
+    With `gives_way`, plain torch takes over once the state requires a gradient.
     """
 
-    def __init__(self, problem: Problem, source: Source, backend: str) -> None:
+    def __init__(self, problem: Problem, source: Source, backend: str, gives_way: bool) -> None:
         super().__init__(problem, source)
-        self.backend = backend
+        self.backend, self.gives_way = backend, gives_way
         self._plan = functools.partial(_compiled, problem.scheme, problem.form, DTYPES[problem.y0.dtype])
         elementwise = (
             problem.noise_shape == problem.y0.shape and not problem.sde.matrix and problem.sde.operator is None
         )
         self._draws = isinstance(source, Counter) and elementwise and self._plan(True).noise_users == [None]
 
-    def _noise(self, segment: Segment) -> Iterator[Sequence[Tensor]]:
-        if not self._draws:
-            yield from super()._noise(segment)
-            return
-        for row, side in enumerate(segment.ordinals.tolist()):
-            yield [x[0] for x in self.problem.shaped(self.source.draw(segment, np.array([row])))] if side else ()
-
     def _stepper(self, segment: Segment) -> Stepper:
         y0, columns = self.problem.y0, self._columns(segment)
         functions = self.problem.sde.functions | {"matvec": lambda g, v: (matvec(g, v),)}
         place = Place(self.backend, self.source.keys, segment.events(y0.dtype, y0.device), y0.shape)
+        plans, noise = (
+            (self._plan(False), self._plan(self._draws)),
+            self._noise(segment, 0 if self._draws else _NOISE_CHUNK),
+        )
+        drawn = ((segment.ordinals == 0) & self._draws).tolist()
+        in_torch = functools.cache(functools.partial(super()._stepper, segment))
 
-        def step(row: int, state: State, normals: Sequence[Tensor]) -> State:
-            plan, values = self._plan(not normals), [*state, *normals]
+        def step(row: int, state: State) -> State:
+            if self.gives_way and state[0].requires_grad and torch.is_grad_enabled():
+                return in_torch()(row, state)
+            plan, values = plans[drawn[row]], [*state] if drawn[row] else [*state, *noise(row)]
 
             def read(node: Node) -> Tensor:
                 return values[node.attr[1]] if node.attr[0] == "x" else columns(node.attr[1])[row]

@@ -81,8 +81,8 @@ class FusedTrajectory:
         self.numbers = y0.new_tensor(recording.numbers or [0.0])
         self.shared, self.own = pack(graphs.context, recording.tensors, y0)
         self.variant = self.trajectory.variant(backend, len(y0), source.keys.each, source.mode)
-        variants = [(self.variant,)]
-        if torch.is_grad_enabled() and (y0.requires_grad or self.shared.requires_grad or self.own.requires_grad):
+        variants: list[tuple] = [(self.variant,)]
+        if self._needs_gradient(y0):
             variants.append((self.variant, gradient_inputs(self.shared.requires_grad, self.own.requires_grad)))
         if backend == "triton" and not all(self.trajectory.kernels(backend, *variant).fits for variant in variants):
             raise Unfusable("it is too wide for the GPU's registers")
@@ -102,7 +102,14 @@ class FusedTrajectory:
             state = problem.initial_state(None)
             expected, _ = TorchStep(problem, counter).advance(state, segment, False, False)
             found, _ = self._advance(counter, state, segment, False)
-        return agree(found[0], expected[0], problem.y0)
+        return agree(found[0], expected[0], problem.y0, dt)
+
+    def _needs_gradient(self, y: Tensor) -> bool:
+        return torch.is_grad_enabled() and (y.requires_grad or self.shared.requires_grad or self.own.requires_grad)
+
+    def looks_ahead(self, state: State) -> bool:
+        """Whether steps that may be thrown away are cheap, and harmless."""
+        return len(state) == 1 and not self._needs_gradient(state[0])
 
     def most_events(self, stretch: int, low_memory: bool) -> int:
         members = len(self.problem.y0)

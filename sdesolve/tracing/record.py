@@ -34,7 +34,7 @@ _INDEX_ARRAYS = Tensor, np.ndarray, list, range, bool
 
 
 class Ref(NamedTuple):
-    """Stands in a recorded call for a traced "value", a constant "tensor", a "number", or a literal "slice" or "index"."""
+    """An argument: a traced "value", a constant "tensor", a "number", or a literal "slice" or "index"."""
 
     kind: str
     key: Any

@@ -35,7 +35,7 @@ def own_shape(shape: Sequence[int], axis: int | None) -> Shape:
 
 @dataclass(frozen=True)
 class Symbol:
-    """A tensor whose members lie along `axis`, or which is the same for all. `node` is one member's share, row-major."""
+    """A tensor with its members along `axis`, or the same for all. `node` is one member's share, row-major."""
 
     node: Node
     shape: Shape
@@ -143,7 +143,7 @@ class Context:
         whole: Callable[[Node], Node] | None,
         pair: Callable[[Node, Node], Node],
     ) -> Symbol:
-        """Reduce over axes: by `whole` for each result, or by `pair` across all results, whichever takes fewer nodes."""
+        """Reduce over axes: by `whole` for each result or by `pair` across all, whichever takes fewer nodes."""
         rank = len(x.shape)
         listed = [dims] if isinstance(dims, int) else list(dims or range(rank))
         gone = sorted({dim % rank for dim in listed} if rank else ())

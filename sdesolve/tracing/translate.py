@@ -70,8 +70,8 @@ def translate(context: Context, tape: Tape, state: Sequence[int], plain: Sequenc
         values += _run(context, call, values)
     outputs = []
     for output, like_state in zip(_decode(tape.outputs, values, context.dtype), plain, strict=True):
-        shape = state if like_state else output.shape
-        outputs.append(widen(context.broadcast(output, shape, axis), math.prod(own_shape(shape, axis))))
+        full = state if like_state else output.shape
+        outputs.append(widen(context.broadcast(output, full, axis), math.prod(own_shape(full, axis))))
     return outputs
 
 

@@ -45,7 +45,9 @@ def _pointwise(b: Builder, node: Node, args: list[Value]) -> Value:
     x, source = args[0], node.args[0].dtype
     if op in _COMPARISONS:
         real = b.fcmp_unordered if op == "ne" else b.fcmp_ordered
-        return {"f": real, "i": b.icmp_signed}.get(source[0], b.icmp_unsigned)(_COMPARISONS[op], *args)
+        return (real if source[0] == "f" else b.icmp_signed if source[0] == "i" else b.icmp_unsigned)(
+            _COMPARISONS[op], *args
+        )
     if op in _INTRINSICS:
         return b.intrinsic(_INTRINSICS[op], *args)
     if op in _REAL and node.real:

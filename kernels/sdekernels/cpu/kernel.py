@@ -34,7 +34,7 @@ def _register_bits() -> int:
 def lanes(dtype: str, members: int | None = None, width: int = 0) -> int:
     """Lanes in a tile of a field, or of members whose widest value is `width`.
 
-    Two registers hide most of the latency of arithmetic. For narrow members four are a fifth faster still (Lorenz, AVX2).
+    Two registers hide most of the latency of arithmetic. On Lorenz with AVX2, four were a fifth faster still.
     """
     one = _register_bits() // BITS[dtype]
     if members is None:
@@ -59,7 +59,7 @@ def _compile(program: Program) -> tuple[Any, int]:
         return numba.types.void(block), generate
 
     def kernel(block: Any) -> None:
-        body(block)
+        body(block)  # type: ignore[call-arg]
 
     return numba.cfunc(numba.types.void(numba.types.CPointer(numba.types.int64)))(kernel), scratch[0]
 

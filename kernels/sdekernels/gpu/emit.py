@@ -39,7 +39,7 @@ def _pointwise(node: Node, args: Sequence[str]) -> str:
 
 
 class Emitter:
-    """`source` defines `kernel(tables, *buffers, *integers)`, where `tables` points at the int32 numbers in `tables`."""
+    """`source` defines `kernel(tables, *buffers, *integers)`, whose first argument holds `tables` as int32."""
 
     def __init__(self, program: Program) -> None:
         self.lanes, self.narrow = program.lanes, NARROW if program.narrow else 1
@@ -174,15 +174,16 @@ class Emitter:
         return self._new(f"{base} + ({rows} * {strides[0]} + {columns} * {strides[1]})"), self._new(mask)
 
     def _dot(self, a: str, b: str, dtype: str) -> str:
-        # Three TF32 products recover float32's precision on tensor cores. The default, one, would keep 10 bits.
-        precision = "tf32x3" if dtype == "f32" else "ieee"
-        return self._new(f"tl.dot({a}, {b}, input_precision='{precision}', out_dtype=tl.{TYPES[dtype]})")
+        # The default, TF32, keeps 10 bits. Three TF32 products keep enough, but spill 900 bytes in a 64-wide backward.
+        return self._new(f"tl.dot({a}, {b}, input_precision='ieee', out_dtype=tl.{TYPES[dtype]})")
 
     def _dense(self, node: Node) -> Value:
         x, weights = node.args
-        strides = (node.width, 1) if node.attr else (1, x.width)
-        pointers, mask = self._matrix(self._address(weights.attr, weights.args[0]), (x.width, node.width), strides)
-        block = self._dot(self._whole(x, 0), f"tl.load({pointers}, {mask}, 0)", node.dtype)
+        strides = (1, node.width) if node.attr else (x.width, 1)
+        pointers, mask = self._matrix(self._address(weights.attr, weights.args[0]), (node.width, x.width), strides)
+        # With the weights on the left, the warps split them. On the right, every warp would hold them all, and spill.
+        product = self._dot(f"tl.load({pointers}, {mask}, 0)", f"tl.trans({self._whole(x, 0)})", node.dtype)
+        block = self._new(f"tl.trans({product})")
         return block if node.width > self.narrow else [self._pick(block, node, k) for k in range(node.width)]
 
     def _reduce(self, node: Node) -> str:

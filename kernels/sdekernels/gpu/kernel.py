@@ -17,7 +17,7 @@ import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from ..graph import BITS, NARROW
+from ..graph import BITS, NARROW, ordered
 from ..program import Program, walk
 from .emit import Emitter
 
@@ -53,7 +53,9 @@ class Kernel:
         self.lanes, self.source = program.lanes, emitter.source
         self._buffers, self._integers = program.buffers, program.integers
         self._tables = functools.cache(lambda device: torch.tensor([*emitter.tables, 0], device=device).int())
-        widest = max(x.width for statement in walk(program.statements) for x in statement.args)
+        nodes = ordered(x for statement in walk(program.statements) for x in statement.args)
+        widest = max(x.width for x in nodes if x.op != "load")
+        self._weight_bytes = max((x.args[1].width * BITS[x.dtype] // 8 for x in nodes if x.op == "dense"), default=0)
         self._options = {"num_warps": 8 if widest > 32 else 4, "num_stages": 1, "enable_fp_fusion": True}
         name = f"<sdekernels {program.digest()}>"
         linecache.cache[name] = len(self.source), None, self.source.splitlines(True), name  # Triton reads the source
@@ -76,8 +78,10 @@ class Kernel:
 
     def fits_on(self, architecture: int) -> bool:
         """Whether the kernel stays on a chip of this compute capability."""
-        used = self.resources(architecture)
         shared = _SHARED_LIMIT.get(architecture, (99 if architecture > 80 else 48) * 1024)
+        if self._weight_bytes > shared:  # a layer passes through shared memory whole; this saves a long compile
+            return False
+        used = self.resources(architecture)
         return used.local_bytes <= _SPILL_LIMIT and used.shared_bytes <= shared
 
     @functools.cached_property

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from .. import backends
 from ..evaluate import evaluator
+from ..graph import Node
 from ..verify import agree, require, verified
 from .events import Events
 from .layout import Keys
@@ -49,6 +50,11 @@ def reference(trajectory: Trajectory, run: Run, state: Tensor, shared: Tensor, o
     """`solve` in torch operations, for the derivatives that the backward kernel does not give."""
     evaluate = evaluator([trajectory.step])
     inputs = {"numbers": run.numbers, "shared": shared, "own": own}
+
+    def read(node: Node) -> Tensor:
+        name, offset = node.attr
+        return inputs[name][..., offset : offset + node.width]
+
     outputs, noise = [state] * run.initial, run.given()
     for clock, index in zip(run.events.clock, run.events.index, strict=True):
         _, output, given, kept = index.tolist()
@@ -56,7 +62,7 @@ def reference(trajectory: Trajectory, run: Run, state: Tensor, shared: Tensor, o
             drawn = (run.backend, run.keys, index[:1], run.events.stream + k, len(state), width, state.dtype)
             inputs[f"noise{k}"] = noise[k][given] if given >= 0 else normals(*drawn)[0]
         inputs |= {"state": state, "clock": clock}
-        (result,) = evaluate(lambda x: inputs[x.attr[0]][..., x.attr[1] : x.attr[1] + x.width])
+        (result,) = evaluate(read)
         state = result if kept else state
         outputs += [result] * (output >= 0)
     return state, (torch.stack(outputs) if outputs else state[None][:0])[..., : trajectory.visible]
@@ -128,11 +134,13 @@ def _verify_backward(trajectory: Trajectory, run: Run, saved: Sequence[Tensor], 
     index[:, 1] = 0
     first = run._replace(events=Events(run.events.clock[:1], index, run.events.stream), outputs=1, initial=False)
     state = saved[0]
-    cotangents = torch.ones_like(state), torch.ones_like(state[None, :, : trajectory.visible])
+    uneven = torch.arange(state.numel(), device=state.device).view(state.shape) % 7 + 1  # a plain sum may be conserved
+    cotangents = torch.zeros_like(state), uneven[None, :, : trajectory.visible].to(state.dtype)
     found = _backward(trajectory, first, saved, cotangents, needed)
     expected = _by_torch(trajectory, first, saved[:3], cotangents, needed)
+    scale = float(uneven.sum()) ** 0.5 * (1 + float(state.detach().nan_to_num(0, 0, 0).abs().max()))
     pairs = [(a, b) for a, b in zip(found, expected, strict=True) if a is not None and b is not None]
-    require(all(agree(a.where(b.isfinite(), b), b) for a, b in pairs), "backward")
+    require(all(agree(a.where(b.isfinite(), b), b, scale=scale) for a, b in pairs), "backward")
 
 
 class _Solve(torch.autograd.Function):
@@ -164,11 +172,16 @@ def _by_torch(
     higher = torch.is_grad_enabled()
     with torch.enable_grad():
         inputs = [x.view_as(x) for x in inputs]  # one input may be computed from another: these are partial derivatives
-        pairs = [
+        pairs: list[Any] = [
             pair for pair in zip(reference(trajectory, run, *inputs), cotangents, strict=True) if pair[0].requires_grad
         ]
     if not pairs:
         return [None] * len(inputs)
+    if not higher and all(
+        map(backends.is_plain, cotangents)
+    ):  # given cotangents, autograd takes a second to import SymPy
+        with torch.enable_grad():
+            pairs = [((output * cotangent).sum(), None) for output, cotangent in pairs]
     outputs, cotangents = zip(*pairs, strict=True)
     wanted = [x for x, need in zip(inputs, needed, strict=True) if need]
     found = iter(torch.autograd.grad(outputs, wanted, cotangents, create_graph=higher, allow_unused=True))

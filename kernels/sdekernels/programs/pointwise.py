@@ -39,7 +39,7 @@ def _compact(x: torch.Tensor, shape: torch.Size) -> tuple[str, torch.Tensor]:
     x = x.expand(shape)
     across, *within = (stride != 0 and length > 1 for stride, length in zip(x.stride(), shape, strict=True))
     if not any(within):
-        return ("member", x[:, *[0] * len(within)].contiguous()) if across else ("scalar", x)
+        return ("member", x.as_strided(shape[:1], x.stride()[:1]).contiguous()) if across else ("scalar", x)
     return ("full", x.contiguous()) if across else ("shared", x[0].contiguous())
 
 

@@ -81,7 +81,7 @@ class _Adjoint:
         self.own = (
             [cotangent_of(slot("own", 0, step.dtype, trajectory.own), pullback.leaves)] if "own" in gradients else []
         )
-        self.shared = {leaf.attr[1:] + (leaf.width,): x for leaf, x in pullback.leaves.items() if named("shared")(leaf)}
+        self.shared = {leaf: x for leaf, x in pullback.leaves.items() if named("shared")(leaf)}
         self.outers = [(weights.attr[1], left, right) for weights, left, right in pullback.outers]
         self.roots = [self.state, *self.own, *self.shared.values(), *(x for outer in self.outers for x in outer[1:])]
         moving: set[Node] = set()
@@ -227,8 +227,8 @@ class _Sweep:
     def collect(self, adjoint: _Adjoint, sums: Sequence[Node]) -> None:
         """Move a stretch's parameter gradients into float64, so that long solves lose nothing to rounding."""
         program = self.program
-        for (offset, _), value in zip(adjoint.shared, sums, strict=True):
-            program.add_total("partial", self.sums * program.lanes + offset, value)
+        for leaf, value in zip(adjoint.shared, sums, strict=True):
+            program.add_total("partial", self.sums * program.lanes + leaf.attr[1], value)
 
         def move(n: Node) -> None:
             plane = self.sums + n

@@ -6,7 +6,9 @@ split it. A query walks down from the root. The split with space-time areas is f
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import torch
 
@@ -16,11 +18,11 @@ from ..program import Program
 from .layout import FieldTile, Keys, Runs, split_field
 
 
-def _descend(tile: FieldTile, x: Node, levels: Node, root: Sequence[Node]) -> list[Node]:
+def _descend(tile: FieldTile, x: Node, root: Sequence[Node]) -> list[Node]:
     """W(x), and its integral over time if `root` holds the space-time area beside the increment. All float64."""
     program, area = tile.program, len(root) > 1
 
-    def split(_: Node, x: Node, node: Node, h: Node, scale: Node, *path: Node) -> list[Node]:
+    def split(x: Node, node: Node, h: Node, scale: Node, *path: Node) -> list[Node]:
         right = x >= 0.5
         draws = [tile.normals(node, ((node >> 32) << 2) + k, "f64") * scale for k in range(len(root))]
         place = [x * 2 - right.to("f64"), node * 2 + right.to("i64"), h * 0.5, scale * 0.5**0.5]
@@ -34,10 +36,15 @@ def _descend(tile: FieldTile, x: Node, levels: Node, root: Sequence[Node]) -> li
         half = [W + left * right.to("f64"), where(right, w - left, left)]
         return [*place, *half, I + passed, common + apart * (1 - right.to("f64") * 2)]
 
+    def level(_: Node, x: Node, *rest: Node) -> list[Node]:
+        if x.varying:
+            return split(x, *rest)
+        return program.when((x > 0) & (x < 1), lambda: split(x, *rest), x, *rest)  # a dyadic time is reached early
+
     zero, one = program.zeros("f64", tile.runs.length), const(1, "f64")
     first = program.zeros("i64") + 1 if x.varying else const(1, "i64")
     path = [part for value in root for part in (zero, value)]
-    x, _, h, _, W, w, *rest = program.loop(levels, split, x, first, one, one, *path)
+    x, _, h, _, W, w, *rest = program.loop(program.integer("depth"), level, x, first, one, one, *path)
     if not area:  # inside the last interval, the path is its conditional mean
         return [W + w * x]
     I, H = rest
@@ -53,27 +60,35 @@ def build(backend: str, dtype: str, parts: int, each: bool, own_times: bool, run
         root = [tile.normals(zero, zero + k, "f64") * program.load("scales", "f64", k) for k in range(parts)]
         program.let(*tile.identity(), tile.block, tile.rows.offset, tile.rows.valid, *root)
 
-        def query(row: Node, x0: Node, *before: Node) -> list[Node]:
-            levels, output = (program.load("index", "i64", row * 2 + k) for k in range(2))
+        def time(row: Node) -> Node:
             if own_times:
-                x = program.load_rows("times", "f64", tile.per_member.shifted(row * program.integer("members")), 1)
-            else:
-                x = program.load("times", "f64", row)
-            now = _descend(tile, x, levels, root)
+                return program.load_rows("times", "f64", tile.per_member.shifted(row * program.integer("members")), 1)
+            return program.load("times", "f64", row)
 
-            def store() -> None:
-                results = [now[0] - before[0]]
-                if parts > 1:
-                    results.append(where(x.eq(x0), 0, (now[1] - before[1]) / (x - x0) - (now[0] + before[0]) * 0.5))
-                for k, result in enumerate(results):
-                    scaled = result * program.load("scales", "f64", 2)
-                    program.store_rows(f"out{k}", tile.rows.shifted(output * tile.page), scaled.to(dtype))
+        def plane(row: Node, k: int) -> Node:
+            return ((program.worker * program.integer("rows") + row) * parts + k) * runs.length
 
-            program.when(output >= 0, store)
-            return [x, *now]
+        def visit(row: Node) -> None:
+            for k, value in enumerate(_descend(tile, time(row), root)):
+                program.store_plane("visited", plane(row, k), value)
 
-        start = program.zeros("f64") if own_times else const(0, "f64")
-        program.loop(program.integer("rows"), query, start, *[program.zeros("f64", runs.length)] * parts)
+        def difference(interval: Node) -> None:
+            ends = [program.load("index", "i64", interval * 2 + n) for n in range(2)]
+            a, b = (
+                [program.load_plane("visited", "f64", plane(row, k), runs.length) for k in range(parts)] for row in ends
+            )
+            results = [b[0] - a[0]]
+            if parts > 1:
+                length = time(ends[1]) - time(ends[0])
+                results.append(where(length.eq(0), 0, (b[1] - a[1]) / length - (a[0] + b[0]) * 0.5))
+            for k, result in enumerate(results):
+                scaled = result * program.load("scales", "f64", 2)
+                program.store_rows(f"out{k}", tile.rows.shifted(interval * tile.page), scaled.to(dtype))
+
+        program.loop(program.integer("rows"), visit)
+        program.barrier()
+        program.loop(program.integer("intervals"), difference)
+        program.barrier()
 
     program.tiles(tile_body)
     return program
@@ -82,27 +97,44 @@ def build(backend: str, dtype: str, parts: int, each: bool, own_times: bool, run
 _kernels = backends.Kernels(build)
 
 
-def query(
-    backend: str,
-    keys: Keys,
-    times: torch.Tensor,
-    index: torch.Tensor,
-    scales: torch.Tensor,
-    shape: tuple[int, int, int],
-    parts: int,
-    dtype: torch.dtype,
-) -> list[torch.Tensor]:
-    """The increment, and for two parts the space-time area, since the previous of `times`: (rows,) or (rows, members).
+@functools.lru_cache(64)
+def _prepared(
+    backend: str, dtype: torch.dtype, parts: int, each: bool, own_times: bool, members: int, size: int
+) -> tuple[backends.Kernel, int, dict[str, int]]:
+    kernel = _kernels(backend, backends.DTYPES[dtype], parts, each, own_times, split_field(members, size, 1)[0])
+    return kernel, *split_field(members, size, kernel.lanes)[1:]
 
-    `index` is (rows, 2): how many levels to descend, and the output to write, or -1. `scales` has the standard
-    deviations of the root's increment and area, and a factor for the results. `shape` is (outputs, members, size).
+
+@dataclass(frozen=True)
+class Tree:
+    """A path of `shape` = (members, size), `depth` levels deep, with one or two `parts`: increments, and areas too.
+
+    `scales` has the standard deviations of the root's increment and area, and a factor for the results.
     """
-    results = [backends.empty(shape, dtype, times.device) for _ in range(parts)]
-    if shape[1] * shape[2]:
-        runs = split_field(shape[1], shape[2], 1)[0]
-        kernel = _kernels(backend, backends.DTYPES[dtype], parts, keys.each, times.dim() > 1, runs)
-        _, tiles, layout = split_field(shape[1], shape[2], kernel.lanes)
-        arguments = {"times": times, "index": index, "scales": scales, "rows": len(index), **layout, **keys.arguments}
-        arguments |= {f"out{k}": result for k, result in enumerate(results)}
-        kernel(tiles, kernel.workers(tiles, 2000 * len(index) * parts), arguments)
-    return results
+
+    backend: str
+    keys: Keys
+    shape: tuple[int, int]
+    depth: int
+    parts: int
+    scales: torch.Tensor
+    dtype: torch.dtype
+
+    def __call__(self, times: torch.Tensor, index: torch.Tensor, shape: Sequence[int]) -> list[torch.Tensor]:
+        """Each part over some intervals. `index` is (intervals, 2): their ends among `times`.
+
+        `times` is (rows,) or (rows, members). The results have `shape`, which must hold all the intervals.
+        """
+        results = [backends.empty(shape, self.dtype, times.device) for _ in range(self.parts)]
+        if all(self.shape):
+            keys, rows = self.keys, times.shape[0]
+            kernel, tiles, layout = _prepared(
+                self.backend, self.dtype, self.parts, keys.each, times.dim() > 1, *self.shape
+            )
+            scratch = rows * self.parts * 4 * kernel.lanes
+            workers = kernel.workers(tiles, 100 * rows * self.depth * self.parts, 8 * scratch)
+            arguments = {**layout, **keys.arguments, "out0": results[0], "out1": results[-1], "scales": self.scales}
+            arguments.update(times=times, rows=rows, index=index, intervals=index.shape[0], depth=self.depth)
+            arguments["visited"] = times.new_empty(workers * scratch)
+            kernel(tiles, workers, arguments)
+        return results

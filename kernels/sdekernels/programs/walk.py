@@ -55,7 +55,7 @@ def walk(
     """
     rows, parts = weights.shape[:2]
     results = [backends.empty((outputs, members, size), weights.dtype, weights.device) for _ in range(parts)]
-    if members * size:
+    if rows * members * size:
         runs, tiles, layout = split_field(members, size, backends.module(backend).lanes("f32"))
         kernel = _kernels(backend, backends.DTYPES[weights.dtype], parts, keys.each, runs)
         arguments = {"index": index, "weights": weights, "rows": rows, **layout, **keys.arguments}

@@ -16,7 +16,7 @@ from .table import rule
 
 
 def _register(names: str, function: Callable[..., Node], logical: bool = False) -> None:
-    """Tensors and run-time numbers reach `function` as nodes of the state's dtype, or as they are if it is `logical`."""
+    """Tensors and run-time numbers reach `function` as nodes, of the state's dtype unless it is `logical`."""
 
     def translate(context: Context, *args: Any, **kwargs: Any) -> Symbol:
         given = dict(enumerate(args)) | kwargs

@@ -1,0 +1,50 @@
+"""`race` times us beside the peers, and the run ends with a table of the ratios."""
+
+import os
+
+import pytest
+import torch
+
+from .timing import finished, once, time_together
+
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # or jax takes the card's memory from torch
+
+LINES = []
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def device(request):
+    if request.param == "cuda" and not torch.cuda.is_available():
+        pytest.skip("no GPU")
+    return request.param
+
+
+@pytest.fixture
+def report(request):
+    return lambda text: LINES.append(f"{request.node.name.removeprefix('test_'):58}{text}")
+
+
+@pytest.fixture
+def race(benchmark, report):
+    """race(ours, peers, target) holds the fastest peer's time over ours to the target."""
+
+    def run(ours, peers, target):
+        ours = finished(ours)
+        first = once(ours)
+        mine, times = time_together(ours, peers)
+        benchmark.pedantic(ours, rounds=max(1, min(50, int(0.1 / mine))))
+        mine = min(mine, benchmark.stats.stats.min)
+        ratio = min(times.values()) / mine
+        benchmark.extra_info.update(seconds=mine, first_call=first, peers=times, ratio=ratio, target=target)
+        others = ", ".join(f"{name} {1e3 * seconds:.4g}" for name, seconds in sorted(times.items(), key=lambda x: x[1]))
+        verdict = "met" if ratio >= target else "MISSED"
+        report(f"{ratio:7.2f}x  {target:4.2g}x {verdict:7}{1e3 * mine:9.4g} ms  first {first:5.2f} s | {others}")
+        assert ratio >= target, f"{ratio:.2f} times the fastest peer, but the target is {target}"
+
+    return run
+
+
+def pytest_terminal_summary(terminalreporter):
+    if LINES:
+        terminalreporter.section("ratio over the fastest peer, target, our time, our first call | the peers in ms")
+        terminalreporter.write_line("\n".join(LINES))

@@ -1,0 +1,106 @@
+"""Euler-Maruyama in float32, through `sdeint` with its default back end."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import sdesolve
+
+from .peers import ours, peers, torch_peers, torch_task
+from .workloads import DT, GBM, LORENZ, MLP, OTHERS
+
+HEADLINE = {
+    "lorenz-16384x1000": (LORENZ, 16384, 1000, False, 12),
+    "lorenz-64x1000": (LORENZ, 64, 1000, False, 3),
+    "mlp-4096x200": (MLP, 4096, 200, False, 4),
+    "mlp-64x200": (MLP, 64, 200, False, 3),
+    "mlp_gradient-4096x200": (MLP, 4096, 200, True, 3),
+    "mlp_gradient-64x200": (MLP, 64, 200, True, 2),
+}
+
+
+@pytest.mark.parametrize("row", HEADLINE)
+def test_headline(race, device, row):
+    workload, paths, steps, gradient, target = HEADLINE[row]
+    task = workload, paths, steps, device, gradient
+    race(ours(*task), peers(*task), target if device == "cpu" else 3)
+
+
+@pytest.mark.parametrize("paths", [1, 100, 100_000])
+@pytest.mark.parametrize("workload", OTHERS, ids=lambda workload: workload.name)
+def test_other(race, device, workload, paths):
+    """Compiling the torch step takes longer than all the rest, and only pays on large batches."""
+    task = workload, paths, 1000, device
+    race(ours(*task), peers(*task, compiled=paths > 100), 1 if paths == 1 else 2)
+
+
+@pytest.mark.parametrize("gradient", [False, True], ids=["forward", "gradient"])
+@pytest.mark.parametrize("shape", [(64, 200), (8, 4096), (256, 8192)], ids=str)
+def test_fused_step(race, device, shape, gradient):
+    """States too wide for one kernel, with cheap f and g, so that the step itself is what is timed.
+
+    In a gradient, and on a small state, most of the time is torch's own, in f and g. There we only have to keep up.
+    """
+    rate = torch.nn.Parameter(torch.full(shape[1:], -0.5, device=device))
+    sde = sdesolve.SDE(lambda t, y: rate * y, lambda t, y: 0.1 * y)
+    sde.rate, y0, steps = rate, torch.ones(shape, device=device), 32
+    task = torch_task(lambda: sdesolve.sdeint(sde, y0, [0, steps * DT], dt=DT, method="euler")[-1], sde, gradient)
+    race(task, torch_peers(sde, y0, steps, gradient, compiled=False), 2 if shape[1] > 200 and not gradient else 1)
+
+
+@pytest.mark.parametrize("gradient", [False, True], ids=["forward", "gradient"])
+@pytest.mark.parametrize(("paths", "steps"), [(1, 4), (1, 50), (1, 64), (100, 50), (10_000, 50)])
+def test_auto_against_our_torch_tier(race, device, paths, steps, gradient):
+    task = OTHERS[4], paths, steps, device, gradient
+    race(ours(*task), {"backend=torch": ours(*task, backend="torch")}, 1 / 1.1)
+
+
+def test_gpu_path_steps_per_second(benchmark, report):
+    if not torch.cuda.is_available():
+        pytest.skip("no GPU")
+    task = ours(GBM, 2**23, 256, "cuda")
+    benchmark.pedantic(lambda: task().sum().item(), rounds=5, warmup_rounds=1)
+    rate = benchmark.extra_info["path_steps_per_second"] = 2**31 / benchmark.stats.stats.min
+    report(f"{rate:.3g} path-steps/s, target 1e11")
+    assert rate >= 1e11
+
+
+def in_fresh_process(code, cache=None):
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)} | ({"SDESOLVE_CACHE": cache} if cache else {})
+    prelude = "from time import perf_counter; from benchmarks.peers import *; from benchmarks.workloads import *\n"
+    return float(subprocess.check_output([sys.executable, "-c", prelude + code], env=environment))
+
+
+@pytest.mark.parametrize(("name", "gradient", "limit"), [("LORENZ", False, 5), ("MLP", True, 15)])
+def test_first_call(benchmark, report, tmp_path, name, gradient, limit):
+    code = f"run = ours({name}, 4096, 200, 'cpu', {gradient}); t = perf_counter(); run(); print(perf_counter() - t)"
+    cold = benchmark.pedantic(in_fresh_process, (code, str(tmp_path)))
+    cached = in_fresh_process(code, str(tmp_path))
+    benchmark.extra_info.update(cold=cold, cached=cached)
+    report(f"{cold:.2f} s with an empty cache (target {limit} s), {cached:.2f} s in a later process")
+    assert cold < limit
+
+
+def peak_growth(warm_up, task):
+    """How many MB the peak resident memory grows by during a task (Linux)."""
+    return in_fresh_process(f"""
+def status(key): return int(open('/proc/self/status').read().split(key)[1].split()[0]) / 1024
+run = {task}; {warm_up}()
+open('/proc/self/clear_refs', 'w').write('5'); before = status('VmRSS:'); run(); print(status('VmHWM:') - before)""")
+
+
+def test_gradient_memory(benchmark, report):
+    mine = benchmark.pedantic(peak_growth, ("ours(MLP, 64, 200, 'cpu', True)", "ours(MLP, 4096, 200, 'cpu', True)"))
+    loop = "torch_peers(MLP.sde('cpu'), torch.tensor(MLP.y0({})), 200, True, compiled=False)['torch loop']"
+    theirs = peak_growth(loop.format(64), loop.format(4096))
+    report(f"{mine:.1f} MB against the torch loop's {theirs:.0f} MB, target a tenth")
+    assert mine < theirs / 10
+
+
+def test_memory_of_ten_million_steps(benchmark, report):
+    growth = benchmark.pedantic(peak_growth, ("ours(LORENZ, 64, 10**5, 'cpu')", "ours(LORENZ, 64, 10**7, 'cpu')"))
+    report(f"{growth:.1f} MB more than at 100,000 steps")
+    assert growth < 32

@@ -1,0 +1,294 @@
+"""What fuses gives torch's result, what cannot says why, and no trace is ever stale."""
+
+import random
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch import nn
+from torch.nn import functional as F
+
+import sdesolve
+from sdekernels import backends
+from sdekernels.evaluate import evaluator
+from sdesolve.tracing.symbols import Unfusable
+from sdesolve.tracing.trace import trace
+from sdesolve.tracing.translate import pack
+from tests.support import BACKENDS, assert_close, assert_like_torch, device_of
+
+
+def assigned(t, y, p):
+    out = torch.zeros_like(y)
+    out[:, 0], out[:, 1:] = y[:, -1] * t, y[:, :-1] * p.v[1:]
+    other = torch.empty(y.shape, dtype=y.dtype, device=y.device)
+    other[..., :2], other[..., 2:] = 3, y[:, 2:]
+    out += other
+    return out.mul_(2)
+
+
+def pairs(y):
+    return y.unsqueeze(2) * y.unsqueeze(1).cos()
+
+
+# Each maps (members, d) to the same, and keeps moderate values moderate. p.v is (d,), p.w is (d, d), p.own is like y.
+OPERATIONS = {
+    "arithmetic": lambda t, y, p: (2 - y) * p.v / (3 + y * y) + torch.add(y, p.own, alpha=0.5) - 1 / (2 + y.abs()),
+    "powers": lambda t, y, p: (y**3 + (1 + y * y) ** -0.5 + (y.square() + 1) ** 0.7 + 1.5**y + y.cosh() ** p.v).tanh(),
+    "logarithms": lambda t, y, p: (
+        (-y * y).exp() + (1 + y.abs()).log() + y.square().log1p().add(1).sqrt() + y.sin().expm1()
+    ),
+    "trigonometry": lambda t, y, p: (
+        y.sin() * t.cos() + y.tanh().tan() + y.atan() + (y.cos() / 2).asin() + torch.atan2(y, p.v)
+    ),
+    "hyperbolic": lambda t, y, p: y.sin().sinh() + y.asinh() + (y.tanh() / 2).atanh() + (2 + y * y).acosh() + y.erf(),
+    "clamps": lambda t, y, p: (
+        y.clamp(-0.5, 0.7) + y.clamp(min=p.v) + y.clamp_max(0) + torch.min(y, p.own) + y.maximum(-y)
+    ),
+    "where": lambda t, y, p: torch.where((y > 0) & ~(y >= p.v), y, -0.5) + y.where(y < t, p.own) * (y != 9).to(y.dtype),
+    "masks": lambda t, y, p: (
+        y.masked_fill(p.v > 0.8, 2) * y.sign() + (y > 0).any(1, keepdim=True) + y.detach() * y.sin()
+    ),
+    "activations": lambda t, y, p: (
+        F.gelu(y) - F.silu(y) + F.softplus(y, 2) - F.elu(y) + F.leaky_relu(y, 0.2) - F.mish(y)
+    ),
+    "more activations": lambda t, y, p: (
+        F.relu(y) + F.selu(y) - F.gelu(y, approximate="tanh") + F.logsigmoid(y) + F.hardtanh(y)
+    ),
+    "indexing": lambda t, y, p: (
+        y[:, [2, 0, 0, *range(3, y.shape[1])]] * y[..., -1:] - y[:, None, :][:, 0].flip(1).roll(2, 1)
+    ),
+    "split": lambda t, y, p: (
+        torch.cat(y.split([1, y.shape[1] - 1], 1)[::-1], -1) * torch.stack(y.unbind(1)[::-1], dim=1)
+    ),
+    "reshape": lambda t, y, p: (
+        pairs(y).mT.reshape(len(y), -1)[:, 1 : 1 + y.size(1)] + y.T.sin().t() + F.pad(y, (1, -1))
+    ),
+    "expand": lambda t, y, p: (
+        p.v.expand(len(y), -1) * y[:, :1].repeat(1, y.shape[1]) + y.view(-1, 1, y.shape[1]).squeeze(1)
+    ),
+    "diag_embed": lambda t, y, p: (torch.diag_embed(y) + pairs(y).tril()).mean(1) + pairs(y).diagonal(0, 1, 2).sin(),
+    "assignment": assigned,
+    "sums": lambda t, y, p: (
+        y - y.mean(1, keepdim=True) + y.cumsum(1).sin() + y.sum(-1)[:, None].cos() + y.sin().prod(1, True)
+    ),
+    "norms": lambda t, y, p: (
+        y / (1 + y.norm(dim=1, keepdim=True)) + F.normalize(y) + torch.linalg.vector_norm(y, 1, 1, True).cos()
+    ),
+    "extremes": lambda t, y, p: y.max(1, keepdim=True).values - y.amin(-1, True) + y.std(1, keepdim=True) - y,
+    "softmax": lambda t, y, p: y.softmax(-1) + F.log_softmax(y, dim=1).tanh() + y.logsumexp(1, keepdim=True).sin(),
+    "layer_norm": lambda t, y, p: F.layer_norm(y, y.shape[1:], p.v, p.v.exp()) + F.rms_norm(y, y.shape[1:]),
+    "matmul": lambda t, y, p: F.linear(y, p.w, p.v) + y @ p.w.T.sin() + (p.w @ y.T).T + (y @ p.v).sin().unsqueeze(1),
+    "batched matmul": lambda t, y, p: (
+        torch.bmm(pairs(y), y[..., None].sin())[..., 0].tanh() + (p.w @ y[..., None]).squeeze(-1)
+    ),
+    "einsum": lambda t, y, p: (
+        torch.einsum("ij,bj->bi", p.w, y) + torch.einsum("...ij,...i->...j", pairs(y), p.own).sin()
+    ),
+    "time": lambda t, y, p: torch.cat([t.expand(len(y), 1), y[:, 1:]], 1) + torch.full_like(y, t) * (t * p.v).sin(),
+    "time column": lambda t, y, p: (
+        torch.cat([t * y.new_ones(len(y), 1), t.repeat(len(y), 1), y], 1)[:, : y.shape[1]] * y
+    ),
+}
+
+
+class Parameters(nn.Module):
+    def __init__(self, members, d):
+        super().__init__()
+        self.v, self.w = nn.Parameter(torch.rand(d) + 0.3), nn.Parameter(torch.randn(d, d) / d)
+        self.own = nn.Parameter(torch.randn(members, d))
+
+
+def from_graph(function, t, y):
+    """A function's value, computed from its traced graph."""
+    graphs, recording = trace({"f": (lambda t, y: (function(t, y),), (t, y))}, [], y, False)
+    shared, own = pack(graphs.context, recording.tensors, y)
+    inputs = {
+        "argument0": t[None],
+        "argument1": y,
+        "numbers": y.new_tensor(recording.numbers),
+        "shared": shared,
+        "own": own,
+    }
+    return evaluator(graphs.outputs["f"])(lambda x: inputs[x.attr[0]][..., x.attr[1] : x.attr[1] + x.width])[0]
+
+
+@pytest.mark.parametrize(("members", "d"), [(1, 3), (2, 4), (3, 3), (11, 11), (40, 3)])
+@pytest.mark.parametrize("name", OPERATIONS)
+def test_each_operation_traces_right_even_when_the_batch_is_as_long_as_the_state(name, members, d):
+    p, t, y = Parameters(members, d).double(), torch.tensor(0.3).double(), torch.randn(members, d).double()
+    assert_close(from_graph(lambda t, y: OPERATIONS[name](t, y, p), t, y), OPERATIONS[name](t, y, p))
+
+
+def check_composition(backend, drift, diffusion, d, dtype=torch.float64):
+    p = Parameters(6, d).to(device_of(backend), dtype)
+
+    def composed(names):
+        def function(t, y):
+            for name in names:
+                y = OPERATIONS[name](t, y, p).tanh() + y * 0.5
+            return y
+
+        return function
+
+    sde, y0 = sdesolve.SDE(composed(drift), composed(diffusion)), torch.randn(6, d).to(p.v)
+    assert_like_torch(sde, y0, [0.3, 0.4], list(p.parameters()), ulps=1000, backend=backend, tier="trajectory")
+
+
+@pytest.mark.parametrize("group", range(7))
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_each_operation_has_the_right_kernel_and_gradient(backend, group):
+    names = list(OPERATIONS)[group::7]
+    check_composition(backend, names[:2], names[2:], 11 if group % 2 == (backend == "numba") else 3)
+
+
+@settings(max_examples=8)
+@given(
+    *[st.lists(st.sampled_from(sorted(OPERATIONS)), min_size=1, max_size=2)] * 2,
+    st.sampled_from([4, 9, 17]),
+    st.sampled_from([torch.float32, torch.float64]),
+)
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_random_sdes_match_torch_in_values_and_gradients(backend, drift, diffusion, d, dtype):
+    torch.manual_seed(d)
+    check_composition(backend, drift, diffusion, d, dtype)
+
+
+def test_subgradients_at_kinks_and_ties_are_those_of_torch():
+    def f(t, y):
+        kinks = y.abs() + y.relu() + y.clamp(0, 1) + torch.maximum(y, y.flip(1)) + F.hardtanh(y) + F.elu(y)
+        return kinks + y.norm(dim=1, keepdim=True) + y.amax(1, True) + y.min(1, True)[0]
+
+    y0 = torch.tensor([[0.0, 0, 0], [1, 1, -1], [1, 0, 1]]).double()
+    assert_like_torch(sdesolve.SDE(f, lambda t, y: 0.1), y0, [0, 0.05], tier="trajectory")
+
+
+class Reversed(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x * 1)
+    backward = staticmethod(lambda ctx, cotangent: -cotangent)
+
+
+def half_the_batch(t, y):
+    out = y.clone()
+    out[5:] = 0
+    return out
+
+
+def through_a_view(t, y):
+    out = y.clone()
+    out[:, 0].mul_(2)
+    return out
+
+
+BUFFER, CALLS = torch.zeros(()), []
+UNFUSABLE = [
+    (lambda t, y: y - y.mean(0), "couples"),
+    (lambda t, y: y / y.norm(), "couples"),
+    (lambda t, y: y.roll(3, 0), "couples"),
+    (lambda t, y: y.flip(0), "couples"),
+    (lambda t, y: y[0] - y, "couples"),
+    (lambda t, y: y.T * 1, "couples"),
+    (lambda t, y: y @ y, "couples"),
+    (lambda t, y: torch.eye(9) @ y, "couples"),
+    (lambda t, y: y.tril(), "couples"),
+    (lambda t, y: y.view(3, 27).roll(1, 1).view(9, 9), "couples"),
+    (half_the_batch, "couples"),
+    (nn.Sequential(nn.BatchNorm1d(9)), "in place"),
+    (lambda t, y: y if t < 0.05 else -y, "branches"),
+    (lambda t, y: y * float(t), "Python value"),
+    (lambda t, y: y.gather(1, y.argmax(1, keepdim=True)) + y, "argmax"),
+    (lambda t, y: y * y.max(1, True).indices, "position"),
+    (nn.Sequential(nn.Dropout(0.5)), "random"),
+    (lambda t, y: y + torch.randn(9), "random"),
+    (lambda t, y: y * random.random(), "different things"),
+    (lambda t, y: y * torch.tensor(np.random.rand(9), dtype=y.dtype), "different things"),
+    (lambda t, y: y * torch.from_numpy(np.random.rand(9).astype("f")), "out of the tracer's sight"),
+    (lambda t, y: torch.from_numpy(np.sin(y.detach().numpy())), "NumPy"),
+    (lambda t, y: y * BUFFER.add_(0), "in place"),
+    (lambda t, y: CALLS.append(1) or y, "CALLS"),
+    (through_a_view, "view"),
+    (lambda t, y: Reversed.apply(y), "autograd.Function"),
+    (lambda t, y: y.double().sin(), "dtype"),
+]
+
+
+@pytest.mark.parametrize(("f", "reason"), UNFUSABLE)
+def test_what_cannot_fuse_exactly_takes_the_next_tier_and_says_why(f, reason):
+    sde = sdesolve.SDE((lambda t, y: f(y)) if isinstance(f, nn.Module) else f, lambda t, y: 0.1)
+    y0, results = torch.randn(9, 9), []
+    how = sdesolve.explain(sde, y0, [0, 0.1], method="euler")
+    assert how.tier == "step" and reason in how.reason
+    if "different" in reason or "sight" in reason:
+        return
+    for backend in ("auto", "torch"):
+        torch.manual_seed(0)
+        results.append(sdesolve.sdeint(sde, y0, [0, 0.1], method="euler", backend=backend))
+    assert_close(*results)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_torchscript_is_not_mistaken_for_a_constant():
+    net = torch.jit.trace(nn.Linear(3, 3), torch.ones(4, 3))
+    assert_like_torch(sdesolve.SDE(lambda t, y: net(y), lambda t, y: 0.1), torch.rand(4, 3), [0, 0.1], dt=1e-3)
+
+
+def test_a_compiled_network_gives_the_right_result():
+    net = torch.compile(nn.Linear(3, 3), backend="eager")
+    sde = sdesolve.SDE(lambda t, y: net(y), lambda t, y: 0.1)
+    assert_like_torch(sde, torch.rand(4, 3), [0, 0.1], list(net.parameters()), dt=1e-3)
+
+
+def test_an_expanded_leaf_gets_a_gradient_for_each_member():
+    rate = torch.tensor([0.5]).expand(4, 1).requires_grad_()
+    sde = sdesolve.SDE(lambda t, y: rate[:, :1] * y, lambda t, y: 0.1)
+    assert_like_torch(sde, torch.rand(4, 3), [0, 0.1], [rate], tier="trajectory")
+
+
+def test_a_recording_refuses_before_it_changes_anything():
+    norm, y = nn.BatchNorm1d(2), torch.randn(5, 2)
+    with pytest.raises(Unfusable):
+        from_graph(lambda t, y: norm(y), torch.zeros(()), y)
+    assert norm.num_batches_tracked == 0 and not norm.running_mean.any()
+
+
+GAIN = 1.0
+
+
+def test_changes_take_effect_on_the_next_call_and_numbers_do_not_recompile():
+    global GAIN
+    offset = 0.0
+
+    class Changing(sdesolve.SDEIto):
+        def __init__(self):
+            super().__init__("diagonal")
+            self.weight, self.count, self.array, self.flip = nn.Parameter(torch.ones(2)), 1, np.ones(2, "f"), False
+
+        def f(self, t, y):
+            y = y.flip(1) if self.flip else y
+            return GAIN * self.count * self.weight * y * torch.from_numpy(self.array) + offset
+
+        def g(self, t, y):
+            return 0.1
+
+    sde, y0, seen = Changing(), torch.rand(20, 2), []
+
+    def check(y0=y0, dt=0.05):
+        assert_like_torch(sde, y0, [0, 0.1], [sde.weight], tier="trajectory", dt=dt)
+        seen.append(len(backends._by_digest))
+
+    check()
+    GAIN = -2.5
+    check()
+    offset = 3.0
+    check()
+    sde.count = 7
+    check()
+    sde.array[0] = 4
+    sde.weight.data.mul_(0.5)
+    check()
+    sde.weight = nn.Parameter(torch.rand(2))
+    check(torch.rand(33, 2), 0.02)
+    assert len(set(seen)) == 1
+    sde.flip = True
+    check()
