@@ -31,7 +31,17 @@ setup(
         "tqdm",
     ],
     extras_require={
-        "test": ["pytest", "pytest-xdist", "pytest-benchmark", "hypothesis", "ruff", "mypy", "scipy", "torchsde", "scoringrules"],
+        "test": [
+            "pytest",
+            "pytest-xdist",
+            "pytest-benchmark",
+            "hypothesis",
+            "ruff",
+            "mypy",
+            "scipy",
+            "torchsde",
+            "scoringrules",
+        ],
         "peers": ["jax", "diffrax"],
     },
     entry_points={"console_scripts": ["sdecast = sdecast.__main__:main"]},

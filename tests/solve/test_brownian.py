@@ -128,7 +128,7 @@ def test_both_back_ends_walk_the_same_tree(parts, own_times):
     for backend in ("numba", "triton"):
         tables = [x.to(device_of(backend)) for x in (times, torch.tensor([[0, 1]]), torch.ones(3).double())]
         results.append(
-            torch.cat(Tree(backend, Keys(9), (7, 6), 34, parts, tables[2], torch.float32)(*tables[:2], (7, 6)))
+            torch.cat(Tree(backend, Keys(9), (7, 6), 6, parts, tables[2], torch.float32)(*tables[:2], (7, 6)))
         )
     assert_close(*results)
 
@@ -140,7 +140,7 @@ def test_both_back_ends_walk_the_same_tree(parts, own_times):
         (lambda: interval(area="none")(0, 1, return_U=True), "space-time"),
         (lambda: interval(area="levy"), "levy_area_approximation must be one of"),
         (lambda: interval(None), "needs a size"),
-        (lambda: interval()(0, float("nan")), "outside"),
+        (lambda: interval()(0, float("nan")), "0.0 and nan"),
         (lambda: interval(entropy=[1, 2]), "3 members"),
         (lambda: sdesolve.BrownianTree(1, torch.zeros(1), 1), "t0 < t1"),
     ],

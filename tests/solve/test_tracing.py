@@ -5,7 +5,7 @@ import random
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from torch import nn
 from torch.nn import functional as F
@@ -143,7 +143,7 @@ def test_each_operation_has_the_right_kernel_and_gradient(backend, group):
     check_composition(backend, names[:2], names[2:], 11 if group % 2 == (backend == "numba") else 3)
 
 
-@settings(max_examples=8)
+@settings(max_examples=8, phases=[Phase.generate])  # shrinking would compile hundreds of kernels
 @given(
     *[st.lists(st.sampled_from(sorted(OPERATIONS)), min_size=1, max_size=2)] * 2,
     st.sampled_from([4, 9, 17]),

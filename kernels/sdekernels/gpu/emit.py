@@ -29,6 +29,9 @@ def _literal(value: float, dtype: str) -> str:
 def _pointwise(node: Node, args: Sequence[str]) -> str:
     if node.op == "const":
         return _literal(node.attr, node.dtype)
+    if node.op in _INFIX and node.dtype == "bool" and node.args[0].real:
+        # The interpreter broadcasts a bare scalar comparison as floats. The compiler drops the `where`.
+        return f"tl.where({args[0]} {_INFIX[node.op]} {args[1]}, True, False)"
     if node.op in _INFIX:
         return f" {_INFIX[node.op]} ".join(args)
     if node.op == "neg":

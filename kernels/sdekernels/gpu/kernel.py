@@ -57,6 +57,8 @@ class Kernel:
         widest = max(x.width for x in nodes if x.op != "load")
         self._weight_bytes = max((x.args[1].width * BITS[x.dtype] // 8 for x in nodes if x.op == "dense"), default=0)
         self._options = {"num_warps": 8 if widest > 32 else 4, "num_stages": 1, "enable_fp_fusion": True}
+        if self._weight_bytes:  # or ptxas spills to save registers that it is not short of
+            self._options["maxnreg"] = 255
         name = f"<sdekernels {program.digest()}>"
         linecache.cache[name] = len(self.source), None, self.source.splitlines(True), name  # Triton reads the source
         scope: dict[str, Any] = {"tl": tl, "__name__": __name__}
