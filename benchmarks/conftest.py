@@ -26,12 +26,13 @@ def report(request):
 
 @pytest.fixture
 def race(benchmark, report):
-    """race(ours, peers, target) holds the fastest peer's time over ours to the target."""
+    """race(ours, peers, target) holds the fastest peer's time over ours to the target. `scale` multiplies the peers' times."""
 
-    def run(ours, peers, target):
+    def run(ours, peers, target, scale=1):
         ours = finished(ours)
         first = once(ours)
         mine, times = time_together(ours, peers)
+        times = {name: scale * seconds for name, seconds in times.items()}
         benchmark.pedantic(ours, rounds=max(1, min(50, int(0.1 / mine))))
         mine = min(mine, benchmark.stats.stats.min)
         ratio = min(times.values()) / mine

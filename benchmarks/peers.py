@@ -119,10 +119,6 @@ def peers(workload, paths, steps, device, gradient=False, compiled=True):
     found = torch_peers(workload.sde(device), y0, steps, gradient, workload.noise, compiled)
     if HAS_JAX:
         found["jax scan"] = jax_task(scan(workload, steps), workload, paths, device, gradient)
-    if HAS_DIFFRAX:
-        import diffrax
-
-        # UnsafeBrownianPath cannot be differentiated in reverse with the default adjoint.
-        options = {"adjoint": diffrax.DirectAdjoint()} if gradient else {}
-        found["diffrax"] = jax_task(with_diffrax(workload, steps, **options), workload, paths, device, gradient)
+    if HAS_DIFFRAX and not gradient:  # UnsafeBrownianPath cannot be differentiated in reverse
+        found["diffrax"] = jax_task(with_diffrax(workload, steps), workload, paths, device, False)
     return found

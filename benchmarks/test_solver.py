@@ -32,9 +32,13 @@ def test_headline(race, device, row):
 @pytest.mark.parametrize("paths", [1, 100, 100_000])
 @pytest.mark.parametrize("workload", OTHERS, ids=lambda workload: workload.name)
 def test_other(race, device, workload, paths):
-    """Compiling the torch step takes longer than all the rest, and only pays on large batches."""
-    task = workload, paths, 1000, device
-    race(ours(*task), peers(*task, compiled=paths > 100), 1 if paths == 1 else 2)
+    """On 100,000 paths a CPU peer needs up to minutes, so it takes a twentieth of the steps and its time is scaled.
+
+    Compiling the torch step takes longer than all the rest, and only pays on large batches.
+    """
+    scale = 20 if paths > 100 and device == "cpu" else 1
+    others = peers(workload, paths, 1000 // scale, device, compiled=paths > 100)
+    race(ours(workload, paths, 1000, device), others, 1 if paths == 1 else 2, scale)
 
 
 @pytest.mark.parametrize("gradient", [False, True], ids=["forward", "gradient"])

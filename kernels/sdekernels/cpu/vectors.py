@@ -81,6 +81,12 @@ class Builder(ir.IRBuilder):
     def write(self, value: Value, pointer: Value, index: Value) -> None:
         self.store(value, self.bitcast(self.at(pointer, index), value.type.as_pointer()), align=4)
 
+    def prefetch(self, pointer: Value) -> None:
+        """Ask for a cache line that will be written. Any address is harmless."""
+        args = [self.bitcast(pointer, ir.IntType(8).as_pointer()), I32(1), I32(2), I32(1)]
+        kind = ir.FunctionType(ir.VoidType(), [arg.type for arg in args])
+        self.call(cgutils.get_or_insert_function(self.module, kind, "llvm.prefetch.p0"), args)
+
     def local(self, kind: Value, count: int = 1) -> Value:
         """Stack memory, which LLVM turns into registers if it is only indexed by constants."""
         with self.goto_entry_block():
