@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import dataclasses
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -43,15 +44,15 @@ class BaseBrownian(abc.ABC):
 
 
 class BrownianInterval(BaseBrownian):
-    """Brownian motion of shape `size` on [t0, t1]. Axis 0 is the member. It holds no state, so any number of queries
-    take constant memory, and it can be pickled or shared between threads.
+    """Brownian motion of shape `size` on [t0, t1]. Axis 0 is the member. It keeps only the last query's ends, so any
+    number of queries take constant memory, and it can be pickled or shared between threads.
 
     Args:
         entropy: The seed: an integer, one for each member, or None to draw one from torch's generator.
         tol: The path is smooth below this time scale. Each halving of it costs a query one more draw.
         levy_area_approximation: "none", "space-time" (for srk and shark), or "davie" or "foster" (for log_ode).
         W, H: The increment and the space-time area over the whole interval, to condition on.
-        dt, pool_size, cache_size, halfway_tree: Hints for torchsde's cache. There is none here.
+        dt, pool_size, cache_size, halfway_tree: Hints for torchsde's cache, which have no effect.
         first_member: The number of the first member, as in `sdeint`.
     """
 
@@ -104,6 +105,9 @@ class BrownianInterval(BaseBrownian):
         scales = [float(W is None), (H is None) * 12**-0.5, self._span**0.5]
         tables = torch.tensor(scales, dtype=torch.float64, device=place), self._real
         self._tree = Tree(backend, keys, field, depth, parts, *tables)
+        unit = torch.tensor([*scales[:2], 1], dtype=torch.float64, device=place)
+        self._unit_tree = dataclasses.replace(self._tree, scales=unit, dtype=torch.float64)
+        self._recent: dict[float, Tensor] = {}
         self._one_interval = torch.tensor([[0, 1]], device=place)
         self._slack = 2.0**-22 * max(abs(self.t0), abs(self.t1))
 
@@ -140,6 +144,11 @@ class BrownianInterval(BaseBrownian):
     def _table(self, values: Any) -> Tensor:
         return torch.from_numpy(np.ascontiguousarray(values)).to(self._one_interval.device)
 
+    def _value(self, t: float) -> Tensor:
+        """The path in the tree's own unit time, in float64."""
+        x = min(max((t - self.t0) / self._span, 0.0), 1.0)
+        return self._unit_tree(self._table([0.0, x]), self._one_interval, self.shape)[0]
+
     def _per_interval(self, values: np.ndarray) -> Tensor:
         shape = *values.shape, *[1] * (len(self.shape) + 1 - values.ndim)
         return torch.tensor(values, dtype=self._real, device=self.device).view(shape)
@@ -174,8 +183,10 @@ class BrownianInterval(BaseBrownian):
             raise ValueError(f"A Brownian query needs ta <= tb, but they are {ta} and {tb}.")
         if not (return_U or return_A) and self._W is None and self._H is None:  # a sampler's call, kept lean
             self._check(min(tb, ta), tb)
-            x = [min(max((t - self.t0) / self._span, 0.0), 1.0) for t in (ta, tb)]
-            return self._tree(self._table(x), self._one_interval, self.shape)[0].to(self.device, self.dtype)
+            recent = self._recent  # a sampler starts each step where the last one ended
+            Wa, Wb = (recent[t] if t in recent else self._value(t) for t in (ta, tb))
+            self._recent = {ta: Wa, tb: Wb}
+            return (Wb - Wa).mul_(self._span**0.5).to(self.device, self.dtype)
         W, *areas = (x[0] for x in self.increments(np.array([ta]), np.array([tb]), 3 if return_A else 1 + return_U))
         if not areas:
             return W.to(self.dtype)

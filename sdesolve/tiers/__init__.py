@@ -19,7 +19,7 @@ Tier = TorchStep | FusedTrajectory
 _FEW_STEPS, _LITTLE_WORK = 64, 1 << 24
 """A solve with fewer steps, and fewer state numbers over all its steps, does not repay a compile of its own."""
 
-_SMALL_STATE = 1 << 15
+_SMALL_STATE = 1 << 17
 """Below this many numbers, an autograd function in Python costs more than a fused step saves."""
 
 
@@ -50,6 +50,13 @@ def _needs_torch(problem: Problem, backend: str | None) -> str | None:
     return None if y.numel() else "the state is empty"
 
 
+def _needs_gradient(problem: Problem) -> bool:
+    """As far as can be seen before f runs. A tensor that f closes over shows after the first step."""
+    sde = problem.sde.owners[0]
+    parameters = sde.parameters() if isinstance(sde, torch.nn.Module) else ()
+    return torch.is_grad_enabled() and any(x.requires_grad for x in (problem.y0, *parameters))
+
+
 def choose(problem: Problem, source: Source, backend: str, tier: str | None, steps: int) -> tuple[Tier, Explanation]:
     """The fastest tier that is exactly right, from the problem alone. A named back end or tier runs or raises."""
     kernels = backend_for(problem.y0.device) if backend in ("auto", "torch") else backend
@@ -71,6 +78,7 @@ def choose(problem: Problem, source: Source, backend: str, tier: str | None, ste
             if tier is not None:
                 raise ValueError(f"tier='trajectory' cannot run: {reason}.") from None
     gives_way = (backend, tier) == ("auto", None) and problem.y0.numel() < _SMALL_STATE
-    if gives_way and torch.is_grad_enabled():
-        reason += "; the state is small, so any steps that need gradients run in torch"
+    if gives_way and _needs_gradient(problem):
+        reason += ", and the state is too small for a fused step to speed up its gradient"
+        return TorchStep(problem, source), Explanation("torch", "torch", problem.method, reason)
     return FusedStep(problem, source, kernels, gives_way), Explanation("step", kernels, problem.method, reason)
