@@ -26,7 +26,7 @@ def report(request):
 
 @pytest.fixture
 def race(benchmark, report):
-    """race(ours, peers, target) holds the fastest peer's time over ours to the target. `scale` multiplies the peers' times."""
+    """Holds the fastest peer's time over ours to a target. `scale` multiplies the peers' times."""
 
     def run(ours, peers, target, scale=1):
         ours = finished(ours)

@@ -26,6 +26,7 @@ AREAS = {"none": 1, "space-time": 2, "davie": 3, "foster": 3}
 DEPTH, _MAX_DEPTH = 40, 60
 """Levels of the tree. Within 2^-40 of the whole interval, the path is its conditional mean."""
 
+_LARGE = 2048  # numbers in a path, from which a walk costs more than the calls that would save it
 _SALT = 0x7265657274  # keeps a tree's noise apart from the per-step noise of the same seed
 
 
@@ -144,10 +145,17 @@ class BrownianInterval(BaseBrownian):
     def _table(self, values: Any) -> Tensor:
         return torch.from_numpy(np.ascontiguousarray(values)).to(self._one_interval.device)
 
-    def _value(self, t: float) -> Tensor:
-        """The path in the tree's own unit time, in float64."""
-        x = min(max((t - self.t0) / self._span, 0.0), 1.0)
-        return self._unit_tree(self._table([0.0, x]), self._one_interval, self.shape)[0]
+    def _increment(self, a: float, b: float) -> Tensor:
+        """Between two fractions of the interval. A large path keeps both ends, where a sampler will go on."""
+        if self.shape.numel() < _LARGE:
+            return self._tree(self._table([a, b]), self._one_interval, self.shape)[0]
+        recent = self._recent
+        Wa, Wb = (
+            recent[x] if x in recent else self._unit_tree(self._table([0.0, x]), self._one_interval, self.shape)[0]
+            for x in (a, b)
+        )
+        self._recent = {a: Wa, b: Wb}
+        return (Wb - Wa).mul_(self._span**0.5).to(self._real)
 
     def _per_interval(self, values: np.ndarray) -> Tensor:
         shape = *values.shape, *[1] * (len(self.shape) + 1 - values.ndim)
@@ -183,10 +191,8 @@ class BrownianInterval(BaseBrownian):
             raise ValueError(f"A Brownian query needs ta <= tb, but they are {ta} and {tb}.")
         if not (return_U or return_A) and self._W is None and self._H is None:  # a sampler's call, kept lean
             self._check(min(tb, ta), tb)
-            recent = self._recent  # a sampler starts each step where the last one ended
-            Wa, Wb = (recent[t] if t in recent else self._value(t) for t in (ta, tb))
-            self._recent = {ta: Wa, tb: Wb}
-            return (Wb - Wa).mul_(self._span**0.5).to(self.device, self.dtype)
+            ends = (min(max((t - self.t0) / self._span, 0.0), 1.0) for t in (ta, tb))
+            return self._increment(*ends).to(self.device, self.dtype)
         W, *areas = (x[0] for x in self.increments(np.array([ta]), np.array([tb]), 3 if return_A else 1 + return_U))
         if not areas:
             return W.to(self.dtype)

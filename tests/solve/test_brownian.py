@@ -104,6 +104,12 @@ def test_a_tree_serves_a_diffusion_sampler():
     assert sdesolve.BrownianTree(0, torch.zeros((), dtype=torch.float16))(0.5).dtype == torch.float16
 
 
+def test_a_large_tree_that_remembers_its_last_ends_is_the_same_path():
+    small, large = (sdesolve.BrownianTree(0, torch.zeros(members, 3), 7, entropy=1) for members in (2, 5000))
+    for ends in ((3.3, 6.1), (1.2, 3.3), (1.2, 6.1), (3.3, 6.1)):
+        assert torch.equal(large(*ends)[:2], small(*ends))
+
+
 def test_trees_and_paths_start_and_end_where_they_are_told():
     w0, w1 = torch.randn(2, 4, 3).double()
     tree, path = sdesolve.BrownianTree(1, w0, 3, w1), sdesolve.BrownianPath(2.0, w0.new_ones(N))
