@@ -1,5 +1,6 @@
 """`race` times us beside the peers, and the run ends with a table of the ratios."""
 
+import json
 import os
 
 import pytest
@@ -20,8 +21,17 @@ def device(request):
 
 
 @pytest.fixture
-def report(request):
-    return lambda text: LINES.append(f"{request.node.name.removeprefix('test_'):58}{text}")
+def report(request, benchmark):
+    """Adds a line to the table. $BENCHMARK_LOG gets the figures at once, so that a stopped run keeps them."""
+
+    def add(text):
+        name = request.node.name.removeprefix("test_")
+        LINES.append(f"{name:58}{text}")
+        if path := os.environ.get("BENCHMARK_LOG"):
+            with open(path, "a") as log:
+                print(json.dumps({"name": name, **benchmark.extra_info}), file=log)
+
+    return add
 
 
 @pytest.fixture

@@ -5,6 +5,7 @@ installed. A stage that runs out of time is stopped, and what it finished is kep
 """
 
 import argparse
+import contextlib
 import json
 import os
 import signal
@@ -26,15 +27,20 @@ def pytest(arguments, seconds, folder):
     """Each test's outcome."""
     report = Path(folder, "report.xml")
     report.unlink(missing_ok=True)
-    process = subprocess.Popen([sys.executable, "-m", "pytest", "-q", "--tb=short", f"--junitxml={report}", *arguments])
+    process = subprocess.Popen(
+        [sys.executable, "-m", "pytest", "-q", "--tb=short", f"--junitxml={report}", *arguments],
+        start_new_session=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a background job inherits "ignore"
+    )
     try:
-        process.wait(seconds)
-    except subprocess.TimeoutExpired:
-        process.send_signal(signal.SIGINT)  # pytest then writes its reports
-        try:
-            process.wait(10)
-        except subprocess.TimeoutExpired:
-            process.kill()
+        for limit, stop in ((seconds, signal.SIGINT), (10, signal.SIGKILL)):  # on SIGINT, pytest writes its report
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(limit)
+                break
+            os.killpg(process.pid, stop)
+    except KeyboardInterrupt:
+        os.killpg(process.pid, signal.SIGKILL)
+        raise
     cases = ElementTree.parse(report).findall(".//testcase[@name]") if report.exists() else []
     outcomes = {
         case.get("name"): f"{case[0].tag}: {case[0].get('message')}" if len(case) else "passed" for case in cases
@@ -62,13 +68,14 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         save(kernels=pytest([*KERNEL_TESTS, "-n", str(min(8, os.cpu_count()))], 200, folder))
         save(weather=pytest(["tests/test_weather_on_a_device.py", "-k", device], 70, folder))
-        timings = Path(folder, "timings.json")
+        timings = Path(folder, "timings.jsonl")
+        timings.touch()
+        os.environ["BENCHMARK_LOG"] = str(timings)
         chosen = f"({device} or gpu_path) and not (test_other and not 100000) and not test_auto"
         files = ["benchmarks/test_noise.py", "benchmarks/test_solver.py"]
-        options = ["--benchmark-only", f"--benchmark-json={timings}", "-k", chosen]
+        options = ["--benchmark-only", "-k", chosen]
         save(targets=pytest([*files, *options], deadline - time.monotonic(), folder))
-        rows = json.loads(timings.read_text() or "{}").get("benchmarks", []) if timings.exists() else []
-        save(timings={row["name"]: {"seconds": row["stats"]["min"], **row["extra_info"]} for row in rows})
+        save(timings=[json.loads(line) for line in timings.read_text().splitlines()])
     print(f"Wrote {args.out}")
     sys.exit(any(results[stage]["exit_status"] for stage in ("kernels", "weather")))
 
