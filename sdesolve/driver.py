@@ -44,9 +44,8 @@ class Solve:
         self.kernels, self.place = noise_place(request.y0.device, check_backend(request.backend, request.y0.device))
         self.problem = self._problem()
         self.state = self.problem.initial_state(resumed)
-        ts = (
-            self.ts if self.ts.ndim == 1 else self.ts[:, np.ptp(self.ts, axis=0).argmax()]
-        )  # the longest stands for all
+        # Where members have times of their own, the longest solve stands for all.
+        ts = self.ts if self.ts.ndim == 1 else self.ts[:, np.ptp(self.ts, axis=0).argmax()]
         seed = request.seed
         if isinstance(resumed, SolverState):
             self.grid: Grid = resumed_grid(resumed, ts, request.dt, self.precision)
@@ -71,9 +70,9 @@ class Solve:
             coefficients.owners, y = owners, torch.nn.functional.pad(y.reshape(len(y), -1), (0, 1))
             t0 = t0.reshape(-1, 1) if self.own_times else t0
         t0 = t0 if self.sign > 0 else -t0
-        problem = Problem(coefficients, y, t0, request.dt, request.method, request.options or {})
-        problem.settle(request.bm, given=request.bm is not None or bool(request.adaptive))
-        return problem
+        given = request.bm is not None or bool(request.adaptive)
+        grad_free = bool((request.options or {}).get("grad_free"))
+        return Problem(coefficients, y, t0, request.dt, request.method, bm=request.bm, given=given, grad_free=grad_free)
 
     def _source(self) -> Source:
         request, problem = self.request, self.problem

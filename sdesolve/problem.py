@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -27,28 +27,31 @@ _DEFAULTS = {"ito": ("srk", "euler"), "stratonovich": ("midpoint",)}
 
 
 class Problem:
-    """`y0` is in the working dtype, and `t0` in the solver's rising time.
+    """`y0` is in the working dtype, and `t0` in the solver's rising time. Noise from a Brownian object is `given`.
 
     With no `method`, the scheme is torchsde's default, or Euler-Maruyama where that one would be wrong.
     """
 
     def __init__(
-        self, sde: Coefficients, y0: Tensor, t0: Tensor, dt: float, method: str | None, options: Mapping[str, Any]
+        self,
+        sde: Coefficients,
+        y0: Tensor,
+        t0: Tensor,
+        dt: float,
+        method: str | None,
+        *,
+        bm: Any,
+        given: bool,
+        grad_free: bool,
     ) -> None:
         if method is not None:
             check_choice("method", method, SCHEMES)
         self.sde, self.y0, self.t0, self.dt = sde, y0, t0, dt
-        self._methods = (method,) if method else _DEFAULTS[sde.sde_type]
-        self._grad_free = bool(options.get("grad_free"))
         self._traces: dict[frozenset[tuple[str, int]], Trace | Unfusable] = {}
-
-    def settle(self, bm: Any, given: bool) -> None:
-        """Find the noise's shape and the scheme, or refuse. The noise is `given` if it comes from a Brownian object."""
-        sde = self.sde
         self.noise_shape = self._noise_shape(bm)
-        self.form = Form(sde.matrix, sde.additive, sde.sde_type == "ito", sde.provides, given, self._grad_free)
-        for method in self._methods:
-            self.method, self.scheme = method, SCHEMES[method]
+        self.form = Form(sde.matrix, sde.additive, sde.sde_type == "ito", sde.provides, given, grad_free)
+        for candidate in (method,) if method else _DEFAULTS[sde.sde_type]:
+            self.method, self.scheme = candidate, SCHEMES[candidate]
             if (fault := self._fault()) is None:
                 break
         else:

@@ -30,9 +30,12 @@ def _attempts(tier: Tier, grid: Grid, bounds: np.ndarray, state: State) -> tuple
     """The state after some consecutive steps, and each one's result as a whole step and as two halves."""
     count, t, end = len(bounds) - 1, bounds[:-1], bounds[1:]
     middle, number = (t + end) / 2, np.arange(count)
-    columns = (t, t, middle), (end, middle, end), (number * 0 + 1, number * 0, number * 0)
-    rows = (np.array(x).T.ravel() for x in (*columns, (number, number * 0 - 1, number + count)))
-    state, outputs = tier.advance(state, _segment(grid, *rows), False, False)
+    starts, ends, slots = (
+        np.array(events).T.ravel()
+        for events in ((t, t, middle), (end, middle, end), (number, np.full(count, -1), number + count))
+    )
+    segment = _segment(grid, starts, ends, np.tile([1, 0, 0], count), slots)
+    state, outputs = tier.advance(state, segment, False, False)
     outputs = outputs if isinstance(outputs, Tensor) else torch.stack(list(outputs))
     return state, outputs[:count], outputs[count:]
 

@@ -121,10 +121,8 @@ class FusedStep(TorchStep):
         y0, columns = self.problem.y0, self._columns(segment)
         functions = self.problem.sde.functions | {"matvec": lambda g, v: (matvec(g, v),)}
         place = Place(self.backend, self.source.keys, segment.events(y0.dtype, y0.device), y0.shape)
-        plans, noise = (
-            (self._plan(False), self._plan(self._draws)),
-            self._noise(segment, 0 if self._draws else _NOISE_CHUNK),
-        )
+        plans = self._plan(False), self._plan(self._draws)
+        noise = self._noise(segment, 0 if self._draws else _NOISE_CHUNK)
         drawn = ((segment.ordinals == 0) & self._draws).tolist()
         in_torch = functools.cache(functools.partial(super()._stepper, segment))
 
