@@ -18,6 +18,7 @@ from .data.series import Split
 from .files import check_output, new_files
 from .model import Model
 from .nets.dynamics import Dynamics
+from .nets.stepping import Stepping
 from .times import HOUR, parse_time, show_time
 
 FORMAT, VERSION = "sdecast-model", 1
@@ -84,4 +85,12 @@ def _build(record: dict[str, Any], weights: dict[str, torch.Tensor]) -> Model:
         buffer = dynamics.normaliser.get_buffer(name)
         buffer.copy_(torch.tensor(record["normalisation"][name]).view_as(buffer))
     split = Split(**{name: parse_time(time, name) for name, time in record["split"].items()})
-    return Model(dynamics, layout, config, split, interval, record["history"])
+    return Model(
+        dynamics,
+        layout,
+        config,
+        split,
+        interval,
+        Stepping("euler", dynamics.interval_hours / config.steps_per_interval),
+        record["history"],
+    )

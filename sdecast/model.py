@@ -15,6 +15,7 @@ from .data.layout import Layout, times_of
 from .data.series import Split
 from .ensemble import Start, run_ensembles
 from .nets.dynamics import Dynamics
+from .nets.stepping import Stepping
 from .sizes import require_memory
 from .times import HOUR, Duration, parse_duration, parse_leads, show_time
 
@@ -31,6 +32,7 @@ class Model:
         config: The settings it was trained with.
         split: Where its validation and test periods start.
         interval: The time between the states it was trained on.
+        stepping: The scheme and step that forecasts use by default.
         history: One record for each validation during training.
     """
 
@@ -39,6 +41,7 @@ class Model:
     config: Config
     split: Split
     interval: np.timedelta64
+    stepping: Stepping
     history: list[dict[str, Any]] = field(default_factory=list)
 
     def __repr__(self) -> str:
@@ -94,7 +97,7 @@ class Model:
     def step_hours(self, dt: Duration | None = None) -> float:
         """The solver's step in hours: `dt`, checked, or else the model's own."""
         if dt is None:
-            return self.dynamics.interval_hours / self.config.steps_per_interval
+            return self.stepping.hours
         if (hours := float(parse_duration(dt, "dt") / HOUR)) <= 0:
             raise ValueError(f"dt is {dt!r}, but must be at least one second.")
         return hours

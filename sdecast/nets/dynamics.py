@@ -1,6 +1,7 @@
 """The learned SDE, and the normalisation that defines its state."""
 
 import math
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ import sdesolve
 from ..config import Network
 from ..data.layout import Layout
 from ..times import HOUR
+from .stepping import Stepping
 from .unet import UNet
 
 INITIAL_NOISE = 0.3  # of the typical change, over one interval
@@ -114,3 +116,37 @@ class Dynamics(nn.Module):
             return self.drift(self.normaliser(z, start_hour + t.reshape(-1))) / self.interval_hours
 
         return sdesolve.SDE(f, lambda t, z: diffusion, noise_type="diagonal", additive=True)
+
+    def rollout(
+        self, fields: Tensor, times: np.ndarray, hours: np.ndarray, seeds: Sequence[int], stepping: Stepping
+    ) -> Iterator[Tensor]:
+        """The forecast at each of the rising, positive leads `hours`, like `fields`: (member, channel, y, x).
+
+        Member i starts at `times[i]` and takes its noise from `seeds[i]`. Values are in physical units, and may be NaN.
+        """
+        sde, z0 = self.sde(hour_of_day(times).to(fields.device)), self.normaliser.encode(fields)
+        steps = hours[-1] / stepping.hours
+        # Ending on a whole step keeps the last lead the same as it is in a longer forecast.
+        ts = np.union1d(
+            [0.0, hours[-1] if abs(steps - round(steps)) < 1e-6 else np.ceil(steps) * stepping.hours], hours
+        )
+        states = sdesolve.trajectory(
+            sde, z0, ts, dt=stepping.hours, method=stepping.method, seed=seeds, on_nonfinite="ignore"
+        )
+        next(states)
+        for _, (_, z) in zip(hours, states, strict=False):
+            yield self.normaliser.decode(z)
+
+    def tendency(self, fields: Tensor, times: np.ndarray) -> Tensor:
+        """The drift at these states and times, in physical units per hour."""
+        sde = self.sde(hour_of_day(times).to(fields.device))
+        return sde.f(fields.new_zeros(()), self.normaliser.encode(fields)) * self.normaliser.scale
+
+    def noise_strength(self, fields: Tensor, times: np.ndarray) -> Tensor:
+        """The noise's standard deviation in each cell after one hour without drift, in physical units."""
+        sde = self.sde(hour_of_day(times).to(fields.device))
+        return (sde.g(fields.new_zeros(()), self.normaliser.encode(fields)) * self.normaliser.scale).expand_as(fields)
+
+    def between(self, before: Tensor, after: Tensor, times: np.ndarray, fractions: np.ndarray) -> Tensor:
+        """The states at `fractions` of the interval from `before`, at `times`, to `after`: (fraction, *before.shape)."""
+        return torch.stack([before.lerp(after, float(fraction)) for fraction in fractions])

@@ -19,6 +19,7 @@ from ..data.layout import Layout, times_of
 from ..data.series import Series, Split, climate, spread_evenly, typical_change
 from ..model import Model
 from ..nets.dynamics import Dynamics, hour_of_day
+from ..nets.stepping import Stepping
 from ..sizes import require_memory
 from ..times import HOUR, show_duration, show_span, show_time
 from .budget import Budget
@@ -54,7 +55,14 @@ def fit(data: xr.Dataset, config: Config | None = None, *, progress: bool = Fals
 
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(config.seed)
-        model = Model(Dynamics(layout, config.drift, float(interval / HOUR)), layout, config, split, interval)
+        model = Model(
+            Dynamics(layout, config.drift, float(interval / HOUR)),
+            layout,
+            config,
+            split,
+            interval,
+            Stepping("euler", float(interval / HOUR) / config.steps_per_interval),
+        )
         objective = Matching(model.dynamics, layout, config)
     validate = Validation(model, validation)
     sample = training.values[*pairs[spread_evenly(len(pairs), 64)].T]
