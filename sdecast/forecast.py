@@ -38,6 +38,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         "--leads": {"default": "6h,12h,1d,2d,3d"},
         "--members": {"default": 24},
         "--out": {"required": True},
+        "--method": {},
         "--dt": {},
         "--seed": {},
         "--device": {},

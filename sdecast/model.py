@@ -13,9 +13,9 @@ from .checks import check_count, check_seed
 from .config import Config
 from .data.layout import Layout, times_of
 from .data.series import Split
-from .ensemble import Start, run_ensembles
+from .forecasting.ensemble import Start, run_ensembles
 from .nets.dynamics import Dynamics
-from .nets.stepping import Stepping
+from .nets.stepping import EVALUATIONS, Stepping
 from .sizes import require_memory
 from .times import HOUR, Duration, parse_duration, parse_leads, show_time
 
@@ -34,6 +34,7 @@ class Model:
         interval: The time between the states it was trained on.
         stepping: The scheme and step that forecasts use by default.
         history: One record for each validation during training.
+        seen: A fingerprint of the data that it was trained and validated on.
     """
 
     dynamics: Dynamics
@@ -43,6 +44,7 @@ class Model:
     interval: np.timedelta64
     stepping: Stepping
     history: list[dict[str, Any]] = field(default_factory=list)
+    seen: dict[str, Any] = field(default_factory=dict)
 
     def __repr__(self) -> str:
         rows, columns = self.layout.grid.shape
@@ -54,6 +56,7 @@ class Model:
         leads: Duration | Iterable[Duration],
         members: int = 24,
         seed: int = 0,
+        method: str | None = None,
         dt: Duration | None = None,
         progress: bool = False,
     ) -> xr.Dataset:
@@ -65,7 +68,7 @@ class Model:
             leads: Any lead times, such as ["90min", "6h", "5d"]. They come back in rising order.
             members: The size of each ensemble.
             seed: With a start's time and trajectory, and a member's number, it fixes that member's noise.
-            dt: The solver's step. By default, the model's own.
+            method, dt: The solver's scheme and step. By default, the model's own.
             progress: Show a progress bar on a terminal.
 
         Returns:
@@ -74,14 +77,14 @@ class Model:
         """
         check_count("members", members)
         check_seed(seed)
-        lead_times, dt_hours = parse_leads(leads), self.step_hours(dt)
+        lead_times, stepping = parse_leads(leads), self.stepping_for(method, dt)
         times = times_of(initial)
         runs = initial.sizes.get("trajectory", 1)
         shape = (runs, len(times), members, len(lead_times), *self.layout.shape)
         what = f"{runs * len(times):,} starts x {members:,} members x {len(lead_times):,} leads"
         require_memory(4 * np.prod(shape, dtype=float), what, "Forecast fewer at a time.")
 
-        values = run_ensembles(self.dynamics, self.starts(initial), lead_times, members, seed, dt_hours, progress)
+        values = run_ensembles(self.dynamics, self.starts(initial), lead_times, members, seed, stepping, progress)
         dims = ("trajectory", "time", "number", "prediction_timedelta")
         result = self.layout.label(values.reshape(shape), dims, initial).assign_coords(
             time=("time", times, {"standard_name": "forecast_reference_time"}),
@@ -92,15 +95,16 @@ class Model:
             result = result.squeeze("trajectory")
         if "trajectory" in initial.coords:
             result = result.assign_coords(trajectory=initial["trajectory"].variable)
-        return result.assign_attrs(source="sdecast", seed=seed, dt_hours=dt_hours)
+        return result.assign_attrs(source="sdecast", seed=seed, method=stepping.method, dt_hours=stepping.hours)
 
-    def step_hours(self, dt: Duration | None = None) -> float:
-        """The solver's step in hours: `dt`, checked, or else the model's own."""
-        if dt is None:
-            return self.stepping.hours
-        if (hours := float(parse_duration(dt, "dt") / HOUR)) <= 0:
+    def stepping_for(self, method: str | None = None, dt: Duration | None = None) -> Stepping:
+        """The model's own scheme and step, with each replaced if it is given."""
+        if method is not None and method not in EVALUATIONS:
+            raise ValueError(f"method is {method!r}, but must be one of {', '.join(EVALUATIONS)}.")
+        hours = self.stepping.hours if dt is None else float(parse_duration(dt, "dt") / HOUR)
+        if hours <= 0:
             raise ValueError(f"dt is {dt!r}, but must be at least one second.")
-        return hours
+        return Stepping(method or self.stepping.method, hours)
 
     def starts(self, initial: xr.Dataset) -> list[Start]:
         """One start for each trajectory and time of `initial`, with time varying fastest."""

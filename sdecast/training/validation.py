@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 from ..data.series import Series, spread_evenly
-from ..ensemble import Start, run_ensembles
+from ..forecasting.ensemble import Start, run_ensembles
 from ..model import Model
 from ..verification.scores import ensemble_terms, finalise
 
@@ -24,7 +24,7 @@ class Validation:
     def __call__(self) -> tuple[float, dict[str, float]]:
         """The CRPS over the typical change, averaged over channels, and each channel's CRPS in its own unit."""
         model, leads = self.model, np.array([self.model.interval])
-        forecasts = torch.from_numpy(run_ensembles(model.dynamics, self.starts, leads, MEMBERS, 0, model.step_hours()))
+        forecasts = torch.from_numpy(run_ensembles(model.dynamics, self.starts, leads, MEMBERS, 0, model.stepping))
         weights = torch.from_numpy(model.layout.grid.weights())
         terms = [ensemble_terms(each[:, 0], truth, weights) for each, truth in zip(forecasts, self.truths, strict=True)]
         crps = finalise(np.mean(terms, 0))["crps"]

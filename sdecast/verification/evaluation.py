@@ -11,8 +11,9 @@ from tqdm import tqdm
 from ..checks import check_count, check_seed
 from ..data.layout import times_of
 from ..data.series import at_times, spread_evenly
-from ..ensemble import run_ensembles
+from ..forecasting.ensemble import run_ensembles
 from ..model import Model
+from ..nets.stepping import Stepping
 from ..sizes import require_memory
 from ..times import HOUR, Duration, Time, parse_leads, parse_time, show_duration, show_span, show_time
 from .scores import ensemble_terms, finalise, gaussian_terms
@@ -49,7 +50,7 @@ def score(
     check_count("members", members, least=2)
     check_count("max_starts", max_starts)
     check_seed(seed)
-    times, dt_hours = times_of(data), model.step_hours(dt)
+    times, stepping = times_of(data), model.stepping_for(dt=dt)
     if data.sizes.get("number", 1) > 1:
         raise ValueError("The data hold an ensemble, but scores need one truth. Select one entry of 'number'.")
     runs = data.sizes.get("trajectory", 1)
@@ -66,7 +67,7 @@ def score(
     sums = np.zeros((len(FORECASTS), len(lead_times), 3, len(model.layout.channels)))
     for row in tqdm(chosen, desc="scoring", unit="time", disable=None if progress else True):
         due = verifiable[row]
-        sums[:, due] += _terms(model, data, initial_times[row], lead_times[due], members, seed, dt_hours)
+        sums[:, due] += _terms(model, data, initial_times[row], lead_times[due], members, seed, stepping)
     counts = runs * verifiable[chosen].sum(0)
 
     dims = ("forecast", "prediction_timedelta", "channel")
@@ -80,7 +81,7 @@ def score(
             "starts": ("prediction_timedelta", counts),
             "time": initial_times[chosen],
         },
-        {"members": members, "seed": seed, "dt_hours": dt_hours, "available_times": len(usable)},
+        {"members": members, "seed": seed, "dt_hours": stepping.hours, "available_times": len(usable)},
     )
     return scores.transpose("forecast", "channel", ...)
 
@@ -124,12 +125,12 @@ def _verifiable_leads(
 
 
 def _terms(
-    model: Model, data: xr.Dataset, time: np.datetime64, leads: np.ndarray, members: int, seed: int, dt_hours: float
+    model: Model, data: xr.Dataset, time: np.datetime64, leads: np.ndarray, members: int, seed: int, stepping: Stepping
 ) -> np.ndarray:
     """The terms of one initial time, (forecast, lead, term, channel), summed over trajectories."""
     starts = model.starts(at_times(data, np.array([time])))
     truths = torch.from_numpy(model.layout.read(at_times(data, time + leads))[:, 0])
-    ensembles = torch.from_numpy(run_ensembles(model.dynamics, starts, leads, members, seed, dt_hours))
+    ensembles = torch.from_numpy(run_ensembles(model.dynamics, starts, leads, members, seed, stepping))
     weights, climate = torch.from_numpy(model.layout.grid.weights()), model.climate()
     terms = [
         [

@@ -9,7 +9,7 @@ from matplotlib.figure import Figure, SubFigure
 
 from ..data.layout import times_of
 from ..data.series import at_times
-from ..ensemble import run_ensembles
+from ..forecasting.ensemble import run_ensembles
 from ..model import Model
 from ..times import HOUR, show_duration, show_time
 from .scores import METRICS
@@ -23,7 +23,7 @@ def draw(scores: xr.Dataset, model: Model, data: xr.Dataset, path: Path) -> None
     leads = leads[np.isin(time + leads, times_of(data))]
     leads = leads[np.unique([0, len(leads) // 2, len(leads) - 1])]
     start = model.starts(at_times(data, np.array([time])))[0]
-    settings = (scores.attrs[name] for name in ("members", "seed", "dt_hours"))
+    settings = scores.members, scores.seed, model.stepping_for(dt=f"{scores.dt_hours}h")
     ensemble = run_ensembles(model.dynamics, [start], leads, *settings)[0, :, :, 0]
     truths = model.layout.read(at_times(data, time + leads))[0, 0, :, 0]
 

@@ -7,7 +7,7 @@ import xarray as xr
 
 import sdecast
 import sdesolve
-from sdecast import ensemble
+from sdecast.forecasting import ensemble
 
 ROUNDING = {"rtol": 1e-6, "atol": 0}
 

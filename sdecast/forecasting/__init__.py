@@ -1,0 +1,1 @@
+"""Forecasts: solving the members, and getting them into memory or onto disk."""
