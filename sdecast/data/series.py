@@ -1,15 +1,22 @@
-"""States in time order: the split by date, the pairs to learn from, and the statistics to normalise with."""
+"""States in time order: the split by date, the windows to learn from, and the statistics to normalise with."""
 
-from dataclasses import dataclass
+import functools
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 
 from ..times import Time, parse_time, show_duration, show_span, show_time
-from .layout import Layout, time_name, times_of
+from .layout import RUNS, Layout, time_name, times_of
 
 HELD_OUT = 0.1
+IN_MEMORY = 500_000_000  # bytes
+BLOCK = 16_000_000  # bytes of states that a pass over the data holds at once
+LEAST_SAMPLE = 64  # states
 
 
 @dataclass(frozen=True)
@@ -45,40 +52,93 @@ class Split:
         return cls(valid, test)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Series:
-    """`values` of shape (run, time, channel, y, x) in physical units, at rising `times`."""
+    """The states of `runs` runs at rising `times`, in physical units. Each trajectory and member is one run."""
 
-    values: np.ndarray
+    layout: Layout
     times: np.ndarray
+    runs: int
+    _read: Callable[[np.ndarray, np.ndarray], np.ndarray]  # (runs, positions) -> (n, channel, y, x)
+    _positions: np.ndarray  # where `_read` finds each time
 
     @classmethod
-    def read(cls, data: xr.Dataset, layout: Layout, times: np.ndarray) -> "Series":
-        """Load these times. Each trajectory and each ensemble member is one run."""
+    def open(cls, data: xr.Dataset, layout: Layout, times: np.ndarray) -> "Series":
+        """These times of `data`. Up to IN_MEMORY bytes are loaded and checked now, and more are read on demand."""
         times = np.sort(times)
-        values = layout.read(at_times(data, times))
-        return cls(values.reshape(-1, *values.shape[2:]), times)
+        data = at_times(data, times)
+        runs = math.prod(data.sizes.get(dim, 1) for dim in RUNS)
+        if 4 * runs * len(times) * math.prod(layout.shape) > IN_MEMORY:
+            read = layout.reader(data).states
+        else:
+            values = layout.read(data).reshape(runs, len(times), *layout.shape)
+
+            def read(runs: np.ndarray, positions: np.ndarray) -> np.ndarray:
+                return values[runs, positions]
+
+        return cls(layout, times, runs, read, np.arange(len(times)))
 
     def cut(self, time: np.datetime64) -> tuple["Series", "Series"]:
         """The part before `time`, and the rest."""
-        index = np.searchsorted(self.times, time)
-        before, after = slice(None, index), slice(index, None)
-        return Series(self.values[:, before], self.times[before]), Series(self.values[:, after], self.times[after])
+        before, after = (
+            replace(self, times=self.times[part], _positions=self._positions[part])
+            for part in (self.times < time, self.times >= time)
+        )
+        return before, after
 
     def interval(self) -> np.timedelta64:
         """The commonest step between neighbouring times. Any other step is a gap."""
         steps, counts = np.unique(np.diff(self.times), return_counts=True)
         return steps[counts.argmax()]
 
-    def pairs(self, interval: np.timedelta64, period: str) -> np.ndarray:
-        """The (run, time) indices, shaped (pairs, 2), of the states whose next state is `interval` later."""
-        starts = np.flatnonzero(np.diff(self.times) == interval)
-        if not len(starts):
+    def windows(self, interval: np.timedelta64, steps: int, period: str) -> np.ndarray:
+        """The (run, time index), shaped (n, 2), of each state whose next `steps` states follow `interval` apart.
+
+        There may be none of several steps, but none of one step is an error, which names the `period`.
+        """
+        gaps = np.concatenate([[0], np.cumsum(np.diff(self.times) != interval)])
+        starts = np.flatnonzero(gaps[steps:] == gaps[: max(len(gaps) - steps, 0)])
+        if steps == 1 and not len(starts):
             raise ValueError(
                 f"The {period} period holds {len(self.times)} times, and no two are {show_duration(interval)} apart. "
                 "Move valid_from or test_from."
             )
-        return np.stack(np.meshgrid(np.arange(len(self.values)), starts, indexing="ij"), -1).reshape(-1, 2)
+        return np.stack(np.meshgrid(np.arange(self.runs), starts, indexing="ij"), -1).reshape(-1, 2)
+
+    def take(self, windows: np.ndarray, steps: int) -> np.ndarray:
+        """The finite states of `windows`, as new float32 (n, steps + 1, channel, y, x). Any thread may call it."""
+        positions = self._positions[windows[:, 1:] + np.arange(steps + 1)]
+        states = self._read(np.repeat(windows[:, 0], steps + 1), positions.ravel())
+        return states.reshape(*positions.shape, *self.layout.shape)
+
+    def sample(self, windows: np.ndarray | None = None, steps: int = 0) -> Iterator[np.ndarray]:
+        """Blocks of `take` over `windows`, by default every state, or over an even sample of IN_MEMORY bytes."""
+        if windows is None:
+            windows = np.argwhere(np.ones((self.runs, len(self.times)), bool))
+        size = 4 * math.prod(self.layout.shape)
+        windows = windows[spread_evenly(len(windows), max(LEAST_SAMPLE, IN_MEMORY // size))]
+        count = max(1, BLOCK // (size * (steps + 1)))
+        for first in range(0, len(windows), count):
+            yield self.take(windows[first : first + count], steps)
+
+    def fingerprint(self) -> dict[str, Any]:
+        """A small record for JSON. It is equal for equal data, and `fingerprint.overlap` looks for it in others."""
+        from .fingerprint import fingerprint
+
+        return fingerprint(self)
+
+    # OLD-BEGIN
+    read = open
+
+    @functools.cached_property
+    def values(self) -> np.ndarray:
+        every = np.argwhere(np.ones((self.runs, len(self.times)), bool))
+        return self.take(every, 0).reshape(self.runs, len(self.times), *self.layout.shape)
+
+    def pairs(self, interval: np.timedelta64, period: str) -> np.ndarray:
+        return self.windows(interval, 1, period)
+
+    # OLD-END
 
 
 def at_times(data: xr.Dataset, times: np.ndarray) -> xr.Dataset:
@@ -94,21 +154,38 @@ def at_times(data: xr.Dataset, times: np.ndarray) -> xr.Dataset:
     return data.isel({name: indices}) if name in data.dims else data
 
 
-def climate(series: Series) -> tuple[np.ndarray, np.ndarray]:
-    """The mean and the standard deviation over runs and times, each (channel, y, x)."""
-    mean = series.values.mean((0, 1), dtype=np.float64)
-    squares = sum(np.square(state - mean) for run in series.values for state in run)
-    return mean, np.sqrt(squares / (len(series.values) * len(series.times) - 1))
+def statistics(series: Series, windows: np.ndarray, layout: Layout) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The mean and standard deviation of `series`, each (channel, y, x), and each channel's typical change.
 
+    That is the area-weighted root mean square change over the first step of `windows`.
+    """
+    origin = series.take(windows[:1], 0)[0, 0].astype(np.float64)  # Sums about a real state do not cancel.
+    count, total, squares = 0, np.zeros(layout.shape), np.zeros(layout.shape)
+    for block in series.sample():
+        offsets = block[:, 0] - origin
+        count, total, squares = count + len(block), total + offsets.sum(0), squares + np.square(offsets).sum(0)
+    mean, std = origin + total / count, np.sqrt((squares - total**2 / count).clip(0) / (count - 1))
 
-def typical_change(series: Series, pairs: np.ndarray, layout: Layout) -> np.ndarray:
-    """The area-weighted root mean square change within a pair, for each channel."""
-    squares = sum(np.square(np.diff(series.values[run, i : i + 2].astype(np.float64), axis=0)[0]) for run, i in pairs)
-    change = np.sqrt((squares * layout.grid.weights()).mean((-2, -1)) / len(pairs))
+    count, squares = 0, np.zeros(layout.shape)
+    for block in series.sample(windows, 1):
+        count, squares = count + len(block), squares + np.square(block[:, 1] - block[:, 0], dtype=np.float64).sum(0)
+    change = np.sqrt((squares * layout.grid.weights()).mean((-2, -1)) / count)
     if not change.all():
         name = layout.channels[change.argmin()]
         raise ValueError(f"{name!r} never changes in the training period. Leave it out of the variables.")
-    return change
+    return mean, std, change
+
+
+# OLD-BEGIN
+def climate(series: Series) -> tuple[np.ndarray, np.ndarray]:
+    return statistics(series, series.pairs(series.interval(), "training"), series.layout)[:2]
+
+
+def typical_change(series: Series, pairs: np.ndarray, layout: Layout) -> np.ndarray:
+    return statistics(series, pairs, layout)[2]
+
+
+# OLD-END
 
 
 def spread_evenly(count: int, most: int) -> np.ndarray:

@@ -12,13 +12,24 @@ import numpy as np
 import xarray as xr
 
 from ..files import ZARR_MARKERS
+from ..times import Duration, parse_duration
 from .grid import Grid, horizontal_dims
 from .layout import SINGLE_LEVEL, TIME, field_names, levels_of, same_units, time_name, times_of
 
 Paths = str | PathLike[str] | Sequence[str | PathLike[str]]
 
 
-def open_data(paths: Paths, variables: Sequence[str] | None = None) -> xr.Dataset:
+def open_data(
+    paths: Paths, variables: Sequence[str] | None = None, every: Duration | None = None, keep_names: bool = False
+) -> xr.Dataset:
+    data = _open_data(paths, variables)
+    if every is None:
+        return data
+    times = times_of(data)
+    return data.isel({time_name(data): (times - times.min().astype("M8[D]")) % parse_duration(every, "every") == 0})
+
+
+def _open_data(paths: Paths, variables: Sequence[str] | None = None) -> xr.Dataset:
     """Open files, stores or glob patterns lazily, as one dataset in the layout of the first.
 
     Files may divide the data by time, by variable or both. Variables are joined on the times that all have.

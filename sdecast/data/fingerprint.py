@@ -1,0 +1,60 @@
+"""Recognising the data that a model was trained on, from a record of a few kilobytes."""
+
+import base64
+import hashlib
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from ..times import parse_time, show_time
+from .layout import Layout, times_of
+from .series import Series, at_times, spread_evenly
+
+POINTS, RUNS, STATES = 16, 64, 48  # the values kept of each state, the most runs, and the states to aim for
+ALIKE = 0.5  # standard deviations: two analyses of one day are far closer, and unrelated states lie 1.4 apart
+COMPARED = 3  # times
+
+
+def fingerprint(series: Series) -> dict[str, Any]:
+    """A checksum of the times and states (of a sample, if they are many), and a few values of a few states."""
+    digest = hashlib.sha256(series.times.astype("M8[ns]").tobytes() + str(series.runs).encode())
+    for block in series.sample():
+        digest.update(block.tobytes())
+    runs, last = min(series.runs, RUNS), len(series.times) - 1
+    indices = np.union1d(spread_evenly(last + 1, max(2, STATES // runs)), last)
+    probes = [_points(series.take(np.array([[run, index]]), 0)[0, 0]) for index in indices for run in range(runs)]
+    return {
+        "sha256": digest.hexdigest(),
+        "first": show_time(series.times[0]),
+        "last": show_time(series.times[-1]),
+        "probe_times": ",".join(map(show_time, series.times[indices])),
+        "probes": base64.b64encode(np.array(probes, "<f4").tobytes()).decode(),
+    }
+
+
+def overlap(seen: dict[str, Any], data: xr.Dataset, layout: Layout, times: np.ndarray) -> np.ndarray:
+    """Which of `times` of `data` hold weather that the fingerprint `seen` covers, as a mask. `layout` is the model's.
+
+    Those are the times in its period, unless the values show `data` to be another run with the same dates.
+    """
+    inside = (times >= parse_time(seen["first"], "first")) & (times <= parse_time(seen["last"], "last"))
+    probed = np.array([parse_time(time, "probe_times") for time in seen["probe_times"].split(",")])
+    if not inside.any():
+        return inside
+    ours = np.frombuffer(base64.b64decode(seen["probes"]), "<f4").reshape(len(probed), -1, POINTS).astype(np.float64)
+    spread = ours.std((0, 1))
+    varying, squares = spread > 0, []
+    for index in np.flatnonzero(np.isin(probed, times_of(data)))[: COMPARED if varying.any() else 0]:
+        try:
+            theirs = _points(layout.read(at_times(data, probed[index : index + 1]))).reshape(-1, 1, POINTS)
+        except ValueError:  # A state that cannot be read is no evidence.
+            continue
+        squares.append(np.square((theirs - ours[index])[..., varying] / spread[varying]).mean(-1))
+    return inside & (not squares or np.mean(squares, 0).min() < ALIKE**2)
+
+
+def _points(states: np.ndarray) -> np.ndarray:
+    """POINTS fixed, scattered values of each state in (..., channel, y, x)."""
+    steps = np.arange(1, POINTS + 1)[:, None] * np.sqrt([2, 3, 5]) % 1
+    return states[..., *(steps * states.shape[-3:]).astype(int).T]
