@@ -104,6 +104,12 @@ class Dynamics(nn.Module):
         self.drift = UNet(self.normaliser.features, channels, network.widths, network.blocks, layout.grid.periodic)
         self.noise = nn.Parameter(torch.zeros(1, channels, 1, 1))
 
+    continuous = True
+
+    @property
+    def device(self) -> torch.device:
+        return self.noise.device
+
     def log_spread(self) -> Tensor:
         """log(g sqrt(interval)): the noise that one interval gathers, shaped (1, channel, 1, 1)."""
         return math.log(INITIAL_NOISE) + NOISE_GAIN * self.noise

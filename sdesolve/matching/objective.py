@@ -1,7 +1,7 @@
 """The score, the posterior's drift and the SDE Matching loss."""
 
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, Literal
 
 import torch
@@ -15,6 +15,7 @@ from .prior import Prior
 from .times import Times, require_within
 
 Divergence = Literal["auto", "exact", "estimate"]
+Generators = torch.Generator | Sequence[torch.Generator] | None
 
 # "auto" takes div D exactly up to this many components, at one pass through g each.
 EXACT_UP_TO = 16
@@ -33,7 +34,7 @@ def posterior_drift(
     t: Times,
     *,
     divergence: Divergence = "exact",
-    generator: torch.Generator | None = None,
+    generator: Generators = None,
 ) -> tuple[Tensor, Tensor]:
     """The state z = F(eps, t), and there the drift f under which the SDE's noise keeps the posterior's marginals.
 
@@ -60,7 +61,7 @@ def loss(
     weights: Tensor | None = None,
     draws: int = 1,
     divergence: Divergence = "auto",
-    generator: torch.Generator | None = None,
+    generator: Generators = None,
 ) -> Tensor:
     """An unbiased estimate of the path KL from the posterior to the SDE over [t0, t1], in nats, of shape (B,).
 
@@ -82,7 +83,8 @@ def loss(
             pass through g per component. "estimate" takes two independent random probes, which leaves the loss and
             its gradient unbiased, and is exact for an element-wise diagonal g with white noise. "auto" is exact up to
             16 components.
-        generator: the source of every random draw. By default, torch's global one.
+        generator: the source of every random draw. By default, torch's global one. With one for each member,
+            a member's loss does not depend on how the batch is split.
     """
     _require_posterior(posterior)
     if not isinstance(draws, int) or draws < 1:
@@ -115,7 +117,7 @@ def _integrand(
     t: Tensor,
     weights: Tensor | None,
     exact: bool,
-    generator: torch.Generator | None,
+    generator: Generators,
 ) -> Tensor:
     _, f, prior = _drift_without_divergence(sde, posterior, eps, t)
     gap = f - prior.drift()
@@ -141,12 +143,16 @@ def _drift_without_divergence(sde: Any, posterior: Posterior, eps: Tensor, t: Te
     return motion.z, motion.velocity + prior.score_term(motion.score), prior
 
 
-def _random(sampler: Any, like: Tensor, generator: torch.Generator | None) -> Tensor:
+def _random(sampler: Any, like: Tensor, generator: Generators) -> Tensor:
+    if isinstance(generator, Sequence):
+        if len(generator) != len(like):
+            raise ValueError(f"generator holds {len(generator)} generators, but the state has {len(like)} members.")
+        return torch.stack([_random(sampler, row, own) for row, own in zip(like, generator, strict=True)])
     device = like.device if generator is None else generator.device
     return sampler(like.shape, dtype=like.dtype, device=device, generator=generator).to(like.device)
 
 
-def _probes(like: Tensor, exact: bool, generator: torch.Generator | None) -> Iterable[Tensor]:
+def _probes(like: Tensor, exact: bool, generator: Generators) -> Iterable[Tensor]:
     """Every unit vector, or one vector of random signs."""
     return unit_vectors(like) if exact else [(_random(torch.rand, like, generator) < 0.5).to(like.dtype) * 2 - 1]
 
