@@ -15,7 +15,7 @@ from .sqg import DAY, SQG, Physics
 
 START = np.datetime64("2000-01-01", "ns")
 ONSET_DAYS = 20  # the jet's first instability overshoots, and can blow up unless it is taken in half steps
-CPU_BATCH = 8  # 1.0 ms a step and trajectory at 64x64, against 1.9 ms for one; larger batches leave the cache
+CPU_BATCH = 16  # 0.26 ms a step and trajectory at 64x64, against 0.55 ms for one; larger batches leave the cache
 
 
 def simulate_sqg(

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from sdesolve import fields
+
 DAY = 86_400.0
 
 
@@ -60,9 +62,9 @@ class SQG:
         def constant(value: Tensor) -> Tensor:
             return value.to(device, dtype.to_complex())
 
-        # The Jacobian keeps the y-Nyquist row, as a negative wavenumber, and drops the x-Nyquist column.
-        self._inversion = constant(inversion[..., :-1])
-        self._gradient = constant(1j * torch.stack(torch.broadcast_tensors(kx, ky))[:, None, None, :, :-1])
+        # (u, v) = (-psi_y, psi_x), in cells per second
+        curl = 1j * torch.stack(torch.broadcast_tensors(-ky, kx)) * (p.advection * n / p.length)
+        self._velocity = constant((curl[:, None, None] * inversion).flatten(0, 1))
         self._forcing = self._spectrum(self.equilibrium) / p.relaxation_time
         self._damping = constant(torch.exp(-p.dt / p.hyperdiffusion_time * (k / kx[-1]) ** 8))
 
@@ -87,21 +89,6 @@ class SQG:
         return torch.fft.rfft2(theta, norm="forward")
 
     def _tendency(self, q: Tensor) -> Tensor:
-        half, padded = self.physics.size // 2, 3 * self.physics.size // 2
-        kept = q[..., :half]
-        psi = torch.addcmul(self._inversion[:, 0] * kept[:, :1], self._inversion[:, 1], kept[:, 1:])
-
-        # One axis at a time, so that the padding's empty columns are never transformed.
-        spectra = q.new_zeros(2, 2, *q.shape[:2], padded, half)
-        for field, out in zip((psi, kept), spectra, strict=True):
-            torch.mul(self._gradient[..., :half, :], field[..., :half, :], out=out[..., :half, :])
-            torch.mul(self._gradient[..., half:, :], field[..., half:, :], out=out[..., -half:, :])
-        (psi_x, psi_y), (q_x, q_y) = torch.fft.irfft(
-            torch.fft.ifft(spectra, dim=-2, norm="forward"), padded, norm="forward"
-        )
-        jacobian = self._spectrum(psi_x.mul_(q_y).addcmul_(psi_y, q_x, value=-1))
-
-        result = self._forcing.sub(q, alpha=1 / self.physics.relaxation_time)
-        result[..., :half, :half].sub_(jacobian[..., :half, :half], alpha=self.physics.advection)
-        result[..., half:, :half].sub_(jacobian[..., -half:, :half], alpha=self.physics.advection)
-        return result
+        velocity = fields.apply_filters(self._velocity, q).unflatten(1, (2, 2)).transpose(0, 1)
+        shape = self.physics.size, self.physics.size
+        return (self._forcing - fields.advection(velocity, q, shape)).sub_(q, alpha=1 / self.physics.relaxation_time)
