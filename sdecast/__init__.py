@@ -9,15 +9,33 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from .config import Config, Network
+    from .data.preparation import prepare_data
     from .data.simulation import simulate_sqg
     from .data.sources import open_data
     from .folder import load, save
+    from .forecasting.writing import write_forecast
     from .model import Model
     from .training.loop import fit
     from .verification.evaluation import score
-    from .verification.report import score_table
+    from .verification.report import write_report
+    from .verification.spectra import power_spectrum
+    from .verification.tables import score_table
 
-__all__ = ["Config", "Model", "Network", "fit", "load", "open_data", "save", "score", "score_table", "simulate_sqg"]
+__all__ = [
+    "Config",
+    "Model",
+    "Network",
+    "fit",
+    "load",
+    "open_data",
+    "prepare_data",
+    "power_spectrum",
+    "save",
+    "score",
+    "score_table",
+    "simulate_sqg",
+    "write_report",
+]
 
 # Names are imported on first use, so that a command's --help does not wait for torch.
 _MODULES = {
@@ -25,12 +43,16 @@ _MODULES = {
     "Network": "config",
     "simulate_sqg": "data.simulation",
     "open_data": "data.sources",
+    "prepare_data": "data.preparation",
     "load": "folder",
     "save": "folder",
     "Model": "model",
+    "write_forecast": "forecasting.writing",
     "fit": "training.loop",
     "score": "verification.evaluation",
-    "score_table": "verification.report",
+    "score_table": "verification.tables",
+    "write_report": "verification.report",
+    "power_spectrum": "verification.spectra",
 }
 
 

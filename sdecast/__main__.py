@@ -4,9 +4,9 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from . import evaluate, forecast, simulate, train
+from . import evaluate, forecast, prepare, simulate, train
 
-COMMANDS = {"train": train, "forecast": forecast, "evaluate": evaluate, "simulate": simulate}
+COMMANDS = {"prepare": prepare, "train": train, "forecast": forecast, "evaluate": evaluate, "simulate": simulate}
 
 
 def main(argv: Sequence[str] | None = None) -> None:

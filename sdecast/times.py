@@ -11,8 +11,8 @@ Time = str | datetime | np.datetime64
 Duration = str | timedelta | np.timedelta64
 
 HOUR = np.timedelta64(1, "h")
-_UNIT_SECONDS = {"s": 1, "min": 60, "h": 3600, "d": 86_400}
-_TERM = r"(\d+\.?\d*|\.\d+)\s*(s|min|h|d)\s*"
+_UNIT_SECONDS = {"s": 1, "min": 60, "h": 3600, "d": 86_400, "w": 604_800}
+_TERM = r"(\d+\.?\d*|\.\d+)\s*(s|min|h|d|w)\s*"
 _LONGEST = 100 * 365 * 86_400
 
 
@@ -52,6 +52,12 @@ def parse_leads(leads: Duration | Iterable[Duration]) -> np.ndarray:
     if not parsed:
         raise ValueError("No lead time was given. Give some, such as 1h,6h,5d.")
     return np.unique(parsed).astype("m8[ns]")
+
+
+def commonest_step(times: np.ndarray) -> np.timedelta64:
+    """The commonest step between neighbours among two or more times."""
+    steps, counts = np.unique(np.diff(np.sort(times)), return_counts=True)
+    return steps[counts.argmax()]
 
 
 def show_time(time: np.datetime64) -> str:

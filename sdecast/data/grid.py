@@ -8,6 +8,7 @@ import xarray as xr
 
 LATITUDE, LONGITUDE = ("lat", "latitude"), ("lon", "longitude")
 TOLERANCE = 0.01  # of a cell: float32 and rounded coordinates match, shifted grids do not
+POLAR = 0.9  # of a cell: the last row of a Gaussian grid lies 0.77 from the pole
 
 
 def find_name(data: xr.Dataset | xr.DataArray, names: Sequence[str]) -> Hashable | None:
@@ -85,12 +86,22 @@ class Grid:
     def shape(self) -> tuple[int, int]:
         return len(self.y), len(self.x)
 
+    def edges(self) -> tuple[np.ndarray, np.ndarray]:
+        """The bounds of the cells along y and x, halfway between the points. A globe's outer rows reach the poles."""
+        padded = (np.pad(np.array(axis, float), 1, mode="reflect", reflect_type="odd") for axis in (self.y, self.x))
+        y, x = ((axis[1:] + axis[:-1]) / 2 for axis in padded)
+        if self.spherical:
+            for end, inner, pole in (0, 1, -90), (-1, -2, 90):
+                if self.periodic[1] and abs(pole - self.y[end]) < POLAR * abs(self.y[inner] - self.y[end]):
+                    y[end] = pole
+            y = y.clip(-90, 90)
+        return y, x
+
     def weights(self) -> np.ndarray:
         """Cell areas scaled to mean 1, shaped (y, 1). A row at a pole gets its polar cap."""
         if not self.spherical:
             return np.ones((len(self.y), 1))
-        y = np.pad(np.array(self.y), 1, mode="reflect", reflect_type="odd")
-        areas = np.diff(np.sin(np.deg2rad(((y[1:] + y[:-1]) / 2).clip(-90, 90))))
+        areas = np.diff(np.sin(np.deg2rad(self.edges()[0])))
         return (areas / areas.mean())[:, None]
 
     def positions_in(self, data: xr.Dataset | xr.DataArray) -> dict[Hashable, np.ndarray]:
@@ -109,6 +120,6 @@ class Grid:
                 raise ValueError(
                     f"The data are on another grid: {dim!r} has {len(theirs)} points from {data[dim].values.min():g} "
                     f"to {data[dim].values.max():g}, but {len(ours)} from {ours[0]:g} to {ours[-1]:g} are needed. "
-                    "Regrid them first."
+                    "Regrid them first, as with `sdecast prepare --like`."
                 )
         return positions

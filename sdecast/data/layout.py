@@ -1,96 +1,22 @@
 """The map between a user's labelled dataset and a model's arrays of (channel, y, x), in both directions."""
 
-import re
-from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import xarray as xr
 
-from ..sizes import require_memory
-from ..times import show_time
-from .grid import Grid, find_name, horizontal_dims
+from .axes import RUNS, TIME, fields_of, time_name, times_of
+from .grid import Grid
+from .lazy import as_slice
+from .names import LEVEL, OWN_LEVELS, Place, conversion_of, levels_of, locate, missing, split_names, units_of
+from .reader import Feed, Reader
+from .units import same_units
 
-TIME = ("time", "valid_time")
-LEVEL = ("level", "pressure_level", "isobaricinhpa", "plev", "lev", "surface", "height", "depth")
-SINGLE_LEVEL = "sdecast_level"  # the attribute that holds a field's level once files have been joined
-RUNS = ("trajectory", "number")
-_KEPT_ATTRIBUTES = ("units", "long_name", "standard_name", SINGLE_LEVEL)
-_UNIT_SPELLINGS = {"kelvin": "K", "degK": "K", "mb": "hPa", "millibars": "hPa", "mbar": "hPa", "gpm": "m"}
+__all__ = ["RUNS", "TIME", "Layout", "Variable", "same_units", "time_name", "times_of"]
 
-
-def time_name(data: xr.Dataset) -> Hashable:
-    """The dimension or scalar coordinate that says when the data are valid."""
-    if not isinstance(data, xr.Dataset):
-        raise TypeError(f"The data must be an xarray Dataset, not {type(data).__name__}.")
-    name = find_name(data, TIME)
-    if name is None:
-        raise ValueError(f"The data have no time or valid_time, only {tuple({**data.sizes, **data.coords})}.")
-    return name
-
-
-def times_of(data: xr.Dataset) -> np.ndarray:
-    """The distinct, valid times of the data in the order stored, as a 1-d datetime64[ns] array."""
-    name = time_name(data)
-    times = np.atleast_1d(data[name].values)
-    if not len(times):
-        raise ValueError(f"The data are empty: {name!r} has length 0.")
-    if times.dtype.kind != "M":
-        calendar = getattr(times[0], "calendar", None)
-        found = f"uses the {calendar} calendar" if calendar else f"holds {times.dtype} values, not dates"
-        raise ValueError(f"The coordinate {name!r} {found}. Only dates of the standard calendar are supported.")
-    if np.isnat(times).any():
-        raise ValueError(f"The coordinate {name!r} has a missing value at index {np.isnat(times).argmax()}.")
-    if "valid_time" in data.coords and (data["valid_time"] != data[name]).any():
-        raise ValueError(f"valid_time differs from {name!r}, as in a forecast. Make valid_time the time dimension.")
-    distinct, counts = np.unique(times, return_counts=True)
-    if len(twice := distinct[counts > 1]):
-        more = f" and {len(twice) - 3} more" if len(twice) > 3 else ""
-        raise ValueError(f"Duplicate times: {', '.join(map(show_time, twice[:3]))}{more}. Keep one of each.")
-    return times.astype("M8[ns]")
-
-
-def field_names(data: xr.Dataset, wanted: Sequence[str] | None = None) -> list[str]:
-    """`wanted`, checked, or else every variable that has the grid's dimensions and varies in time."""
-    needed = {*horizontal_dims(data), *({time_name(data)} & set(data.dims))}
-    fields = [str(name) for name, variable in data.data_vars.items() if needed <= set(variable.dims)]
-    for name in wanted or ():
-        if name not in fields:
-            problem = "does not vary in time and space" if name in data else "is missing"
-            raise ValueError(f"The variable {name!r} {problem}. The data's fields are: {', '.join(fields) or 'none'}.")
-    if not fields:
-        raise ValueError(f"No variable has the dimensions {sorted(map(str, needed))}.")
-    return list(dict.fromkeys(wanted or fields))
-
-
-def same_units(first: str, second: str) -> bool:
-    """Whether two spellings, such as m**2 s**-2 and m2/s2, are one unit. An unstated unit matches any."""
-
-    def powers(units: str) -> Counter[str]:
-        result: Counter[str] = Counter()
-        for divide, name, power in re.findall(r"(/?)\s*([^\s\d/*^.+-]+)(?:\*\*|\^)?(-?\d+)?", units):
-            result[_UNIT_SPELLINGS.get(name, name)] += int(power or 1) * (-1 if divide else 1)
-        if scale := re.match(r"[\d.][\d.e*^+-]*", units.strip()):
-            result[scale[0]] += scale[0] != "1"
-        return result
-
-    return not first or not second or powers(first) == powers(second)
-
-
-def levels_of(field: xr.DataArray) -> tuple[Hashable | None, list[float]]:
-    """The name and values of the vertical coordinate. Pressures are in hPa."""
-    name = find_name(field, LEVEL)
-    if name is None:
-        return None, [float(field.attrs[SINGLE_LEVEL])] if SINGLE_LEVEL in field.attrs else []
-    if field[name].dtype.kind not in "iuf":
-        raise ValueError(f"The levels {name!r} of {field.name!r} must be numbers, but are {field[name].dtype}.")
-    values = np.atleast_1d(field[name].values) / (100 if field[name].attrs.get("units") == "Pa" else 1)
-    levels = [float(f"{value:.6g}") for value in values]
-    if len(set(levels)) < len(levels):
-        raise ValueError(f"The levels {name!r} of {field.name!r} repeat: {levels}. Keep one of each.")
-    return name, levels
+_KEPT_ATTRIBUTES = ("units", "long_name", "standard_name", OWN_LEVELS)
 
 
 @dataclass(frozen=True)
@@ -101,20 +27,32 @@ class Variable:
     units: str
     levels: tuple[float, ...] = ()
 
+    @classmethod
+    def of(cls, fields: Mapping[str, xr.DataArray], name: str) -> "Variable":
+        if (place := locate(fields, name)) is None:
+            raise missing(fields, name)
+        field = fields[place.name]
+        levels = levels_of(field)[1] if place.index is None else []
+        if len(levels) > 1 and OWN_LEVELS in field.attrs:
+            levels = [level for level in levels if level in np.atleast_1d(field.attrs[OWN_LEVELS])]
+        return cls(name, units_of(field), tuple(sorted(levels)))
+
     @property
     def channels(self) -> list[str]:
         return [f"{self.name}[{level:g}]" for level in self.levels] if len(self.levels) > 1 else [self.name]
 
-    def levels_in(self, field: xr.DataArray) -> dict[Hashable, list[int]]:
-        """The indices of this variable's levels in `field`, if it has a level dimension."""
-        name, levels = levels_of(field)
-        if len(levels) <= 1 and len(self.levels) <= 1 and not (levels and self.levels):
-            return {name: [0]} if name in field.dims else {}
-        if not self.levels or not set(self.levels) <= set(levels):
-            raise ValueError(
-                f"{self.name!r} has the levels {levels or 'none'}, but {list(self.levels) or 'none'} are needed."
-            )
-        return {name: [levels.index(level) for level in self.levels]} if name in field.dims else {}
+    def places(self, fields: Mapping[str, xr.DataArray]) -> list[Place]:
+        """Where each channel lies among `fields`."""
+        places = []
+        for level in self.levels or [None]:
+            if (place := locate(fields, self.name, level)) is None:
+                raise missing(fields, self.name, level)
+            levels = levels_of(fields[place.name])[1]
+            if place.index is None and (len(levels) > 1 or place in places):
+                needed = list(self.levels) or "none"
+                raise ValueError(f"{place.name!r} has the levels {levels or 'none'}, but {needed} are needed.")
+            places.append(place)
+        return places
 
 
 @dataclass(frozen=True)
@@ -126,9 +64,11 @@ class Layout:
 
     @classmethod
     def of(cls, data: xr.Dataset, variables: Sequence[str] | None = None, periodic: bool | None = None) -> "Layout":
-        fields = [data[name] for name in field_names(data, variables)]
-        found = (Variable(str(f.name), str(f.attrs.get("units", "")), tuple(sorted(levels_of(f)[1]))) for f in fields)
-        return cls(Grid.of(data, periodic), tuple(found))
+        """The layout of `variables`, which are the data's own names or short ones such as z500. By default, of all."""
+        fields = fields_of(data)
+        if not (names := split_names(variables or (), fields) or list(fields)):
+            raise ValueError("No variable varies in both time and space.")
+        return cls(Grid.of(data, periodic), tuple(Variable.of(fields, name) for name in names))
 
     @classmethod
     def from_json(cls, record: dict[str, Any]) -> "Layout":
@@ -157,64 +97,63 @@ class Layout:
         return len(self.channels), *self.grid.shape
 
     def read(self, data: xr.Dataset) -> np.ndarray:
-        """Finite float32 values in physical units, shaped (trajectory, number, time, channel, y, x).
+        """Finite float32 values in this layout's units, shaped (trajectory, number, time, channel, y, x).
 
         Axes that the data lack have length 1. Times stay in the order of `times_of(data)`.
         """
-        field_names(data, self.names)
-        times, positions = times_of(data), self.grid.positions_in(data)
-        runs = [data.sizes.get(dim, 1) for dim in RUNS]
-        if 0 in runs:
-            raise ValueError(f"The data are empty: {RUNS[runs.index(0)]!r} has length 0.")
-        shape = (*runs, len(times), *self.shape)
-        require_memory(4 * np.prod(shape, dtype=float), "The data", "Select fewer times or variables, or coarsen them.")
-        values = np.empty(shape, np.float32)
-        for variable, target in zip(self.variables, self._split(values), strict=True):
-            field = data[variable.name]
-            if not same_units(units := str(field.attrs.get("units", "")), variable.units):
-                raise ValueError(f"{variable.name!r} is in {units!r}, but {variable.units!r} is needed. Convert it.")
-            levels = variable.levels_in(field)
-            dims = [*RUNS, time_name(data), next(iter(levels), "level"), *positions]
-            others = [dim for dim in field.dims if dim not in dims]
-            for dim in others:
-                if field.sizes[dim] != 1:
-                    raise ValueError(
-                        f"{variable.name!r} has the dimension {dim!r}, of length {field.sizes[dim]}, which is not "
-                        "time, level, trajectory, number or part of the grid. Select one of its entries."
-                    )
-            if field.dtype.kind not in "iuf":
-                raise ValueError(f"{variable.name!r} holds {field.dtype} values, but must hold real numbers.")
-            # Reordering after loading is much faster than asking a file for scattered rows.
-            target[...] = field.variable.isel(levels).squeeze(others).compute().isel(positions).set_dims(dims).values
-            if (bad := ~np.isfinite(target).all(axis=(0, 1, 3, 4, 5))).any():
-                raise ValueError(
-                    f"{variable.name!r} has missing or non-finite values at {show_time(times[bad][0])} "
-                    f"({bad.sum()} of {len(times)} times have some). Fill them, or leave out the times or the variable."
-                )
-        return values
+        return self.reader(data).everything()
+
+    def reader(self, data: xr.Dataset) -> Reader:
+        """Check that the data fit, and prepare to read parts of them."""
+        return Reader(data, self.grid, self._feeds(data))
+
+    def units_in(self, data: xr.Dataset) -> list[str]:
+        """For each channel, the unit that `data` state for it, or else ""."""
+        fields = fields_of(data)
+        return [units_of(fields[place.name]) for variable in self.variables for place in variable.places(fields)]
 
     def label(self, values: np.ndarray, dims: Sequence[str], like: xr.Dataset) -> xr.Dataset:
-        """Give `values`, shaped (*dims, channel, y, x), the names, order and units that the dataset `like` has."""
-        positions = self.grid.positions_in(like)
-        restore = {dim: np.argsort(order) for dim, order in positions.items()}
+        """Give `values`, shaped (*dims, channel, y, x), the names, order and units that the dataset `like` has.
+
+        Where fields share a level dimension, each is NaN at the levels that only the others use.
+        """
+        feeds, positions = self._feeds(like), self.grid.positions_in(like)
+        restore = {dim: as_slice(np.argsort(order)) for dim, order in positions.items()}
         fields = {}
-        for variable, block in zip(self.variables, self._split(values), strict=True):
-            source = like[variable.name]
-            levels = variable.levels_in(source)
-            field = xr.DataArray(block if levels else block[..., 0, :, :], dims=[*dims, *levels, *positions])
-            field = field.isel(restore | {dim: np.argsort(order) for dim, order in levels.items()})
-            source = source.isel({dim: sorted(order) for dim, order in levels.items()})
-            spatial = [dim for dim in source.dims if dim in levels or dim in positions]
-            kept = [
-                name
+        for feed in feeds:
+            used = sorted({level for other in feeds if other.level_dim == feed.level_dim for level in other.levels})
+            block = np.full((*values.shape[:-3], len(used), *self.grid.shape), np.nan, values.dtype)
+            for channel, level, (scale, offset) in zip(feed.channels, feed.levels, feed.conversions, strict=True):
+                block[..., used.index(level), :, :] = (values[..., channel, :, :] - offset) / scale
+            source = feed.field
+            attrs = {key: source.attrs[key] for key in _KEPT_ATTRIBUTES if key in source.attrs}
+            if units := units_of(source) or self.units[feed.channels[0]]:
+                attrs["units"] = units
+            if len(set(feed.levels)) < len(used):
+                attrs[OWN_LEVELS] = [levels_of(source)[1][level] for level in feed.levels]
+            if feed.level_dim is None:
+                field = xr.DataArray(block[..., 0, :, :], dims=[*dims, *positions], attrs=attrs)
+            else:
+                field = xr.DataArray(block, dims=[*dims, feed.level_dim, *positions], attrs=attrs)
+                source = source.isel({feed.level_dim: used})
+            spatial = [dim for dim in source.dims if dim == feed.level_dim or dim in positions]
+            coordinates = {
+                name: coordinate.variable
                 for name, coordinate in source.coords.items()
                 if set(coordinate.dims) <= set(spatial) and (coordinate.dims or str(name).lower() in LEVEL)
-            ]
-            field = field.transpose(*dims, *spatial).assign_coords({name: source[name].variable for name in kept})
-            attrs = {key: source.attrs[key] for key in _KEPT_ATTRIBUTES if key in source.attrs}
-            fields[variable.name] = field.assign_attrs(({"units": variable.units} if variable.units else {}) | attrs)
+            }
+            fields[source.name] = field.isel(restore).transpose(*dims, *spatial).assign_coords(coordinates)
         return xr.Dataset(fields).drop_encoding()
 
-    def _split(self, values: np.ndarray) -> list[np.ndarray]:
-        """A view of each variable's channels."""
-        return np.split(values, np.cumsum([len(variable.channels) for variable in self.variables])[:-1], axis=-3)
+    def _feeds(self, data: xr.Dataset) -> list[Feed]:
+        """The channels, grouped by the field of `data` that holds them."""
+        fields, feeds = fields_of(data), dict[Hashable, Feed]()
+        places = [place for variable in self.variables for place in variable.places(fields)]
+        for channel, (place, units) in enumerate(zip(places, self.units, strict=True)):
+            field = fields[place.name]
+            dim = levels_of(field)[0]
+            feed = feeds.setdefault(place.name, Feed(field, dim if dim in field.dims else None, [], [], []))
+            feed.channels.append(channel)
+            feed.levels.append(place.index or 0)
+            feed.conversions.append(conversion_of(field, units))
+        return list(feeds.values())

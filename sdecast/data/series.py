@@ -10,8 +10,10 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from ..times import Time, parse_time, show_duration, show_span, show_time
-from .layout import RUNS, Layout, time_name, times_of
+from ..times import Time, commonest_step, parse_time, show_duration, show_span, show_time
+from .axes import RUNS, time_name, times_of
+from .layout import Layout
+from .lazy import as_slice
 
 HELD_OUT = 0.1
 IN_MEMORY = 500_000_000  # bytes
@@ -88,8 +90,7 @@ class Series:
 
     def interval(self) -> np.timedelta64:
         """The commonest step between neighbouring times. Any other step is a gap."""
-        steps, counts = np.unique(np.diff(self.times), return_counts=True)
-        return steps[counts.argmax()]
+        return commonest_step(self.times)
 
     def windows(self, interval: np.timedelta64, steps: int, period: str) -> np.ndarray:
         """The (run, time index), shaped (n, 2), of each state whose next `steps` states follow `interval` apart.
@@ -151,7 +152,7 @@ def at_times(data: xr.Dataset, times: np.ndarray) -> xr.Dataset:
             f"The data have no state at {show_time(missing)}. They run from {show_span(stored)}, and the nearest "
             f"time is {show_time(stored[np.abs(stored - missing).argmin()])}."
         )
-    return data.isel({name: indices}) if name in data.dims else data
+    return data.isel({name: as_slice(indices)}) if name in data.dims else data
 
 
 def statistics(series: Series, windows: np.ndarray, layout: Layout) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -1,0 +1,172 @@
+"""Finding and opening NetCDF files, GRIB files and Zarr stores. Decoding is left to xarray and its engines."""
+
+import glob
+import tempfile
+
+import zipfile
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from ..files import ZARR_MARKERS
+from . import store
+from .lazy import Indices, as_slice, block, lazy, stretches
+from .names import identify
+
+Paths = str | PathLike[str] | Sequence[str | PathLike[str]]
+File = Path | str  # a local path, or a URL
+
+GRIB_SUFFIXES = (".grib", ".grib1", ".grib2", ".grb", ".grb2")
+SUFFIXES = (".nc", ".nc4", ".netcdf", *GRIB_SUFFIXES)
+LEADS = ("prediction_timedelta", "step", "lead_time", "lead", "forecast_period")
+PUBLIC_BUCKETS = ("gs://weatherbench2/", "gs://gcp-public-data-arco-era5/")
+
+
+@contextmanager
+def naming(*files: File) -> Iterator[None]:
+    """Start the message of any ValueError with the files that caused it."""
+    try:
+        yield
+    except ValueError as error:
+        names = ", ".join(map(str, files[:3])) + (", ..." if len(files) > 3 else "")
+        raise ValueError(f"{names}: {error}") from error
+
+
+def find_files(paths: Paths, variables: Sequence[str] = ()) -> list[File]:
+    """The distinct files and stores that paths, patterns, folders and URLs name.
+
+    Of a folder with a subfolder for each of `variables`, as in WeatherBench 1, only those and `constants` count.
+    """
+    listed = [paths] if isinstance(paths, str | PathLike) else paths
+    if not (files := [file for path in listed for file in expand(path, variables)]):
+        raise ValueError("No data file was given.")
+    return list(dict.fromkeys(files))
+
+
+def expand(path: str | PathLike[str], variables: Sequence[str] = ()) -> list[File]:
+    if "://" in (text := str(path).removeprefix("file://")):
+        return [text]
+    path = Path(text).expanduser()
+    if not (matches := [path] if path.exists() else sorted(map(Path, glob.glob(str(path), recursive=True)))):
+        raise FileNotFoundError(f"No such file or Zarr store: {path}")
+    if not (files := [file for match in matches for file in _inside(match, variables)]):
+        raise ValueError(f"{path} is a folder, but not a Zarr store, and holds no NetCDF or GRIB file.")
+    return list(files)
+
+
+def _inside(path: Path, variables: Sequence[str]) -> list[Path]:
+    if not path.is_dir() or any((path / marker).exists() for marker in (*ZARR_MARKERS, store.PROGRESS)):
+        return [path]
+    entries = [entry for entry in sorted(path.iterdir()) if not entry.name.startswith(".")]
+    folders = {identify(entry.name): entry for entry in entries if entry.is_dir()}
+    chosen = [folders.get(key, folders.get((key[0], None))) for key in map(identify, variables)]
+    if chosen and all(chosen):
+        entries = list(filter(None, [*chosen, *(entry for entry in entries if entry.name.startswith("constants"))]))
+    usable = (entry for entry in entries if entry.is_dir() or entry.suffix.lower() in SUFFIXES)
+    return [file for entry in usable for file in _inside(entry, variables)]
+
+
+def open_file(path: str | PathLike[str]) -> xr.Dataset:
+    """One file, store or URL, lazily and as it is."""
+    if len(files := expand(path)) > 1:
+        raise ValueError(f"{path} names {len(files)} files, but one is needed.")
+    parts = open_parts(files[0])
+    with naming(files[0]):
+        return parts[0] if len(parts) == 1 else xr.merge(parts, join="exact", compat="minimal")
+
+
+def open_parts(file: File) -> list[xr.Dataset]:
+    """The datasets in a file. Only GRIB can hold several, one for each set of levels and times."""
+    if isinstance(file, str):
+        return [_open_url(file)]
+    if file.is_dir():
+        store.check_finished(file)
+        return [store.with_direct_reads(_open(file, engine="zarr", consolidated=False), file)]
+    with file.open("rb") as stream:
+        magic = stream.read(4)
+    if magic.startswith(b"PK") and zipfile.is_zipfile(file):
+        raise ValueError(f"{file} is a ZIP archive. Unzip it, and give the files inside.")
+    if magic == b"GRIB" or file.suffix.lower() in GRIB_SUFFIXES:
+        return _open_grib(file)
+    data = _open(file, engine="netcdf4")
+    if magic.startswith(b"CDF") and _is_cut_short(file):
+        raise ValueError(f"{file} is cut short: it ends before its data do. Download or write it again.")
+    return [data]
+
+
+def _open(file: File, engine: str, **options: Any) -> xr.Dataset:
+    leads = dict.fromkeys(LEADS, xr.coders.CFTimedeltaCoder(decode_via_units=True))
+    try:
+        data = xr.open_dataset(file, engine=engine, decode_timedelta=leads, **options)
+    except (OSError, ValueError, KeyError) as error:
+        raise ValueError(f"{file} cannot be read as NetCDF or Zarr; it may be cut short or damaged: {error}") from error
+    store.check_version(data, file)
+    return data
+
+
+def _open_url(url: str) -> xr.Dataset:
+    import fsspec
+
+    protocol = url.partition("://")[0]
+    if url.lower().endswith(SUFFIXES):
+        raise ValueError(f"{url} is a remote file, but only Zarr stores are read from URLs. Download it.")
+    try:
+        fsspec.get_filesystem_class(protocol)
+    except ImportError as error:
+        hint = "Run `pip install gcsfs`, or install the extra `cloud`" if protocol in ("gs", "gcs") else error
+        raise ValueError(f"{url} needs a package that is not installed. {hint}.") from error
+    options = {"storage_options": {"token": "anon"}} if url.startswith(PUBLIC_BUCKETS) else {}
+    return _open(url, engine="zarr", **options)
+
+
+def _open_grib(file: Path) -> list[xr.Dataset]:
+    try:
+        import cfgrib
+        from eccodes import CodesInternalError
+    except (ImportError, RuntimeError) as error:
+        raise ValueError(
+            f"{file} is GRIB, which needs cfgrib. Run `pip install cfgrib`, or install the extra `grib`."
+        ) from error
+    # cfgrib would leave its index beside the file, and without one it scans the file again for each variable.
+    with tempfile.TemporaryDirectory() as folder, xr.set_options(use_new_combine_kwarg_defaults=True):
+        options = {"indexpath": f"{folder}/{{short_hash}}.idx", "errors": "raise"}
+        try:
+            parts = cfgrib.open_datasets(str(file), backend_kwargs=options, decode_timedelta=True)
+        except (CodesInternalError, EOFError, ValueError, KeyError) as error:
+            raise ValueError(f"{file} cannot be read as GRIB; it may be cut short or damaged: {error}") from error
+    for part in parts:
+        for name, field in list(part.data_vars.items()):
+            if "time" in field.dims:
+                part[name] = lazy(field.sizes, partial(_read_stretches, field.variable, "time"), field.attrs)
+    return [part.drop_vars("surface", errors="ignore") for part in parts]
+
+
+def _read_stretches(variable: xr.Variable, dim: Hashable, indices: Indices) -> np.ndarray:
+    """cfgrib takes only slices, so it would decode all that lies between scattered times."""
+    parts = [indices[dim]] if isinstance(as_slice(indices[dim]), slice) else stretches(indices[dim])
+    return np.concatenate([block(variable, {**indices, dim: part}) for part in parts], variable.dims.index(dim))
+
+
+def _is_cut_short(file: Path) -> bool:
+    """The library reads zeros past the end of a classic NetCDF file on disk, but fails past the end of a buffer."""
+    import netCDF4
+
+    try:
+        mapped = netCDF4.Dataset(file.name, memory=np.memmap(file, mode="r").data)
+    except OSError:  # Its header is read in blocks, which can overrun a whole file of a few kilobytes.
+        return False
+    with mapped:
+        mapped.set_auto_maskandscale(False)
+        try:
+            for variable in mapped.variables.values():
+                if variable.size:
+                    variable[(-1,) * variable.ndim]
+        except RuntimeError:
+            return True
+    return False
