@@ -1,12 +1,13 @@
 """Products of doubly periodic fields without aliasing. Spectra are those of `rfft2` with norm="forward"."""
 
 import functools
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from .dispatch import differentiable_gradients, kernels_apply
+from sdekernels.fields import products
+
+from .dispatch import kernels_apply, run_kernel
 
 SMALLEST_COMPILED = 32 * 32
 """Cells. On fewer, torch's transforms are too quick to repay a second of compiling."""
@@ -44,36 +45,16 @@ def _product(a: Tensor, b: Tensor, shape: tuple[int, int]) -> Tensor:
     if a.ndim < 3 or len(a) != 2 or a.shape[-2:] != (ny, nx // 2 + 1):
         needed = f"(2, ..., {ny}, {nx // 2 + 1})"
         raise ValueError(f"The spectra have shape {tuple(a.shape)}, but two components on this grid need {needed}.")
-    if ny * nx >= SMALLEST_COMPILED and kernels_apply(torch.complex64, a, b):
-        from sdekernels.fields import products
-
-        if products.has_kernel((ny, nx)):
-            return _Compiled.apply(a, b, (ny, nx))
-    return _definition(a, b, shape)
-
-
-class _Compiled(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, a: Tensor, b: Tensor, shape: tuple[int, int]) -> Tensor:
-        from sdekernels.fields import products
-
-        ctx.save_for_backward(a, b)
-        ctx.shape = shape
-        return products.product(a, b, shape)
-
-    @staticmethod
-    def backward(ctx: Any, seed: Tensor) -> tuple[Tensor | None, ...]:
-        from sdekernels.fields import products
-
-        a, b = ctx.saved_tensors
-        if torch.is_grad_enabled() or not kernels_apply(torch.complex64, seed):
-            return *differentiable_gradients(functools.partial(_definition, shape=ctx.shape), (a, b), seed), None
-        return *products.product_adjoint(a, b, seed, ctx.shape), None
+    shape, definition = (ny, nx), functools.partial(_definition, shape=(ny, nx))
+    if ny * nx < SMALLEST_COMPILED or not kernels_apply(torch.complex64, a, b) or not products.has_kernel(shape):
+        return definition(a, b)
+    forward = functools.partial(products.product, shape=shape)
+    return run_kernel(definition, forward, lambda seed, _, a, b: products.product_adjoint(a, b, seed, shape), a, b)
 
 
 def _definition(a: Tensor, b: Tensor, shape: tuple[int, int]) -> Tensor:
     if b.ndim < a.ndim:
-        b = (b[..., None, :, :] * _derivatives(tuple(shape), b.device, b.dtype)).movedim(-3, 0)
+        b = (b[..., None, :, :] * _derivatives(shape, b.device, b.dtype)).movedim(-3, 0)
     (ny, nx), (py, px) = shape, (-(-3 * n // 2) for n in shape)
     low, high, columns = (ny + 1) // 2, ny // 2, (nx + 1) // 2
 

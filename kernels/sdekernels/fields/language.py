@@ -6,13 +6,15 @@ loops and lists unroll into registers. Memory is float32, and `pointer[i]` is th
 
 from __future__ import annotations
 
+import math
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from llvmlite import ir
 
 from ..cpu.matrices import _transposed
-from ..cpu.vectors import I64, Builder, Value, constant
+from ..cpu.vectors import I32, I64, Builder, Value, constant
 
 F32 = ir.FloatType()
 
@@ -112,6 +114,10 @@ class Writer:
                 pointer[i] = 0
         return pointer
 
+    def remaining_scratch(self) -> Pointer:
+        """The scratch whose size the launch gives. Ask for it after all the rest."""
+        return self._scratch + self.scratch_floats
+
     def table(self, numbers: Sequence[float]) -> Pointer:
         kind = ir.ArrayType(F32, len(numbers))
         stored = ir.GlobalVariable(self.module, kind, self.module.get_unique_name("table"))
@@ -174,3 +180,31 @@ class Writer:
     def transposed(self, rows: Sequence[Number]) -> list[Number]:
         """A square of vectors, turned about its diagonal."""
         return [Number(self, value) for value in _transposed(self.builder, [row.value for row in rows])]
+
+    def minimum(self, a: Number, b: Number | float) -> Number:
+        """`b` where `a` is NaN."""
+        return self.where(a < b, a, b)
+
+    def as_float(self, integer: Number) -> Number:
+        return Number(self, self.builder.splat(self.builder.sitofp(integer.value, F32)))
+
+    def total(self, x: Number, combine: Callable[[Number, Number], Number] = operator.add) -> Number:
+        """The sum of the lanes, in every lane."""
+        for bit in range(self.lanes.bit_length() - 1):
+            x = combine(x, self.shuffle(x, x, [i ^ (1 << bit) for i in range(self.lanes)]))
+        return x
+
+    def sqrt(self, x: Number) -> Number:
+        return Number(self, self.builder.intrinsic("sqrt", x.value))
+
+    def exp(self, x: Number) -> Number:
+        """Of x clipped to [-80, 80], which keeps the result and its reciprocal normal. NaN stays NaN."""
+        b, words = self.builder, ir.VectorType(I32, self.lanes)
+        x = x * math.log2(math.e)
+        x = self.where(x < -115, self.vector(-115), self.where(self.vector(115) < x, self.vector(115), x))
+        rounded = x + (2**23 + 127)  # its low bits are now the exponent of 2 ** round(x)
+        fraction, series = x - (rounded - (2**23 + 127)), self.vector(math.log(2) ** 6 / 720)
+        for n in range(5, -1, -1):
+            series = series * fraction + math.log(2) ** n / math.factorial(n)
+        power = b.shl(b.bitcast(rounded.value, words), constant(I32, [23] * self.lanes))
+        return series * Number(self, b.bitcast(power, x.value.type))

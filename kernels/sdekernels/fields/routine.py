@@ -1,4 +1,4 @@
-"""Compiles a hand-written kernel, or loads it from the disk cache, and launches it."""
+"""Launches hand-written kernels. LLVM is imported when the first one is needed."""
 
 from __future__ import annotations
 
@@ -7,17 +7,14 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import llvmlite
-import llvmlite.binding as llvm
 import torch
 from torch import Tensor
 
-from .. import cache
-from ..cpu import threads
-from ..cpu.kernel import _features, _load, _register_bits
 
-
+@functools.cache
 def native_lanes() -> int:
+    from ..cpu.kernel import _register_bits
+
     return _register_bits() // 32
 
 
@@ -26,43 +23,33 @@ def dense(x: Tensor) -> Tensor:
     return x.resolve_conj().resolve_neg().contiguous()
 
 
-def _compile(write: Callable[..., None], lanes: int, settings: tuple[Any, ...]) -> bytes:
-    """The floats of scratch that a worker needs, in eight bytes, and then the machine code."""
-    from .language import Writer
+def channels_last(x: Tensor) -> Tensor:
+    return x.resolve_neg().contiguous(memory_format=torch.channels_last)
 
-    k = Writer(lanes)
-    write(k, *settings)
-    k.builder.ret_void()
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
-    target = llvm.Target.from_triple(llvm.get_process_triple())
-    machine = target.create_target_machine(llvm.get_host_cpu_name(), _features(), jit=True)
-    module = llvm.parse_assembly(str(k.module))
-    module.triple, module.data_layout = machine.triple, str(machine.target_data)
-    passes = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=1))
-    passes.getModulePassManager().run(module, passes)
-    return k.scratch_floats.to_bytes(8) + machine.emit_object(module)
+
+def new_field(like: Tensor, channels: int) -> Tensor:
+    """Uninitialised channels-last memory for the batch and the grid of `like`."""
+    shape = len(like), channels, *like.shape[2:]
+    return torch.empty(shape, dtype=like.dtype, device=like.device, memory_format=torch.channels_last)
 
 
 @functools.cache
 def routine(write: Callable[..., None], lanes: int, *settings: Any) -> Callable[..., None]:
-    """`launch(items, *arguments)` for the kernel that `write(writer, *settings)` writes.
+    """`launch(items, *arguments, scratch=0)` for the kernel that `write(writer, *settings)` writes.
 
     Arguments are integers and CPU tensors. Nothing checks a tensor's size or layout: that is the caller's duty.
+    `scratch` is the number of floats at the writer's `remaining_scratch`.
     """
-    key = repr([write.__module__, write.__name__, lanes, settings, llvmlite.__version__, _features()])
-    if not (entry := cache.read(key)):
-        cache.write(key, entry := _compile(write, lanes, settings))
-    floats = int.from_bytes(entry[:8])
-    owner, address = _load(entry[8:], "kernel")
-    function = threads.Entry(address)
-    function.owner = owner  # type: ignore[attr-defined]  # the code lives as long as its engine
+    from ..cpu import threads
+    from .machine import build
 
-    def launch(items: int, *arguments: Tensor | int) -> None:
-        workers = max(1, min(items, torch.get_num_threads()))
-        scratch = torch.empty(workers * floats, dtype=torch.float32, device="cpu")
+    function, fixed = build(write, lanes, settings)
+
+    def launch(items: int, *arguments: Tensor | int, scratch: int = 0) -> None:
+        workers, floats = max(1, min(items, torch.get_num_threads())), fixed + -(-scratch // 16) * 16
+        memory = torch.empty(workers * floats, dtype=torch.float32, device="cpu")
         words = [x if isinstance(x, int) else x.data_ptr() for x in arguments]
-        block = array.array("q", [0, 0, items, scratch.data_ptr(), 4 * floats, *words])
+        block = array.array("q", [0, 0, items, memory.data_ptr(), 4 * floats, *words])
         threads.run(function, block.buffer_info()[0], workers)
 
     return launch
