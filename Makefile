@@ -21,9 +21,9 @@ bench: $(VENV)/.installed
 	$(VENV)/bin/pip install -q -e '.[peers]'
 	$(VENV)/bin/python -m pytest benchmarks/ --benchmark-only
 
-# Uses the torch that $(PYTHON) already has, and installs nothing.
+# Uses the torch that $(PYTHON) already has, and installs nothing. STAGES picks among tests, solver and weather.
 gpu-check:
-	PYTHONPATH=.:kernels:$$PYTHONPATH $(PYTHON) -m benchmarks.gpu_check
+	PYTHONPATH=.:kernels:$$PYTHONPATH $(PYTHON) -m benchmarks.gpu_check $(STAGES)
 
 $(VENV)/.installed: setup.py
 	$(PYTHON) -m venv $(VENV)

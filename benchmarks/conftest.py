@@ -1,6 +1,7 @@
 """`race` times us beside the peers, and the run ends with a table of the ratios."""
 
 import json
+import math
 import os
 
 import pytest
@@ -16,6 +17,13 @@ LINES = []
 @pytest.fixture(params=["cpu", "cuda"])
 def device(request):
     if request.param == "cuda" and not torch.cuda.is_available():
+        pytest.skip("no GPU")
+    return request.param
+
+
+@pytest.fixture(params=["cuda"])
+def cuda(request):
+    if not torch.cuda.is_available():
         pytest.skip("no GPU")
     return request.param
 
@@ -38,9 +46,11 @@ def report(request, benchmark):
 def race(benchmark, report):
     """Holds the fastest peer's time over ours to a target. `scale` multiplies the peers' times."""
 
-    def run(ours, peers, target, scale=1):
+    def run(ours, peers, target, scale=1, over_torchsde=0):
         ours = finished(ours)
         first = once(ours)
+        if benchmark.disabled:  # a run that only fills the compilers' caches
+            return [once(task) for task in peers.values()]
         mine, times = time_together(ours, peers)
         times = {name: scale * seconds for name, seconds in times.items()}
         benchmark.pedantic(ours, rounds=max(1, min(50, int(0.1 / mine))))
@@ -51,6 +61,7 @@ def race(benchmark, report):
         verdict = "met" if ratio >= target else "MISSED"
         report(f"{ratio:7.2f}x  {target:4.2g}x {verdict:7}{1e3 * mine:9.4g} ms  first {first:5.2f} s | {others}")
         assert ratio >= target, f"{ratio:.2f} times the fastest peer, but the target is {target}"
+        assert times.get("torchsde", math.inf) >= over_torchsde * mine, f"less than {over_torchsde} times torchsde"
 
     return run
 

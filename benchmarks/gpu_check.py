@@ -1,11 +1,16 @@
-"""Everything that needs a GPU, in under 8 minutes, with the results as JSON: make gpu-check
+"""Everything that needs a GPU, with the results as JSON: make gpu-check [STAGES="tests solver"]
 
-It holds the kernels against torch, trains and forecasts briefly, and times the benchmarks beside the peers that are
-installed. A stage that runs out of time is stopped, and what it finished is kept.
+tests: the kernels and CUDA graphs against torch, and a brief training and forecast.
+solver: the solver's benchmarks, beside the peers that are installed.
+weather: the weather benchmarks.
+
+A stage that runs out of time is stopped, and what it finished is kept. Failed tests fail the check; missed targets are
+only reported.
 """
 
 import argparse
 import contextlib
+import functools
 import json
 import os
 import signal
@@ -19,16 +24,31 @@ from xml.etree import ElementTree
 
 import torch
 
-BUDGET_SECONDS = 450
-KERNEL_TESTS = ["tests/kernels", "tests/solve", "--ignore=tests/kernels/test_gpu_compile.py", "-k", "triton"]
+TESTS = [
+    "tests/kernels",
+    "tests/solve",
+    "tests/test_weather_on_a_device.py",
+    "-k",
+    "(triton or cuda) and not compile.py",
+]
+SOLVER = [
+    "benchmarks/test_solver.py",
+    "benchmarks/test_noise.py",
+    "-k",
+    "cuda and not (test_other and not 100000) and not test_auto",
+]
+WEATHER = ["benchmarks/test_weather.py", "-k", "cuda"]
+PARALLEL = ["-n", str(min(16, os.cpu_count())), "--dist=worksteal"]
+ONE_THREAD = {"OMP_NUM_THREADS": "1", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
 
 
-def pytest(arguments, seconds, folder):
+def pytest(arguments, seconds, folder, **environment):
     """Each test's outcome."""
     report = Path(folder, "report.xml")
     report.unlink(missing_ok=True)
     process = subprocess.Popen(
         [sys.executable, "-m", "pytest", "-q", "--tb=short", f"--junitxml={report}", *arguments],
+        env=os.environ | environment,
         start_new_session=True,
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a background job inherits "ignore"
     )
@@ -48,36 +68,50 @@ def pytest(arguments, seconds, folder):
     return {"exit_status": process.wait(), "tests": outcomes}
 
 
+def tests(seconds, folder):
+    return pytest([*TESTS, *PARALLEL], seconds, folder, **ONE_THREAD)
+
+
+def timed(arguments, seconds, folder, **environment):
+    """With the card to itself."""
+    log = Path(folder, "timings.jsonl")
+    log.write_text("")
+    options = ["--benchmark-only", "--benchmark-quiet", "--benchmark-columns=min", "--tb=line"]
+    outcomes = pytest([*arguments, *options], seconds, folder, BENCHMARK_LOG=str(log), **environment)
+    return outcomes | {"timings": [json.loads(line) for line in log.read_text().splitlines()]}
+
+
+def solver(seconds, folder):
+    """Compiling takes longer than timing, so a first pass on all cores fills every contender's cache."""
+    start = time.monotonic()
+    cache = {"JAX_COMPILATION_CACHE_DIR": folder, "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
+    pytest([*SOLVER, *PARALLEL, "--benchmark-disable"], seconds / 2, folder, **cache, **ONE_THREAD)
+    return timed(SOLVER, seconds - (time.monotonic() - start), folder, **cache)
+
+
+STAGES = {"tests": tests, "solver": solver, "weather": functools.partial(timed, WEATHER)}
+
+
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("stages", nargs="*", metavar="STAGE", help="by default, all")
     parser.add_argument("--out", default=Path(os.environ.get("GPU_CHECK_OUT", "gpu-check.json")), type=Path)
-    parser.add_argument("--rehearse", action="store_true", help="run without a GPU, in Triton's interpreter")
+    parser.add_argument("--seconds", default=240, type=float, help="the most that a stage may take")
     args = parser.parse_args()
-    if not (args.rehearse or torch.cuda.is_available()):
+    if unknown := set(args.stages) - set(STAGES):
+        parser.error(f"the stages are {', '.join(STAGES)}, not {', '.join(sorted(unknown))}")
+    if not torch.cuda.is_available():
         sys.exit(f"torch {torch.__version__} sees no GPU. `make test` checks the Triton kernels without one.")
-    device, deadline = "cpu" if args.rehearse else "cuda", time.monotonic() + BUDGET_SECONDS
-    results = {"device": "none (a rehearsal)" if args.rehearse else torch.cuda.get_device_name()}
-    results["versions"] = {name: version(name) for name in ("torch", "triton")}
-
-    def save(**stage):
-        results.update(stage)
-        draft = args.out.with_suffix(".partial")
-        draft.write_text(json.dumps(results, indent=1))
-        draft.replace(args.out)
-
+    results = {"device": torch.cuda.get_device_name(), "versions": {x: version(x) for x in ("torch", "triton")}}
     with tempfile.TemporaryDirectory() as folder:
-        save(kernels=pytest([*KERNEL_TESTS, "-n", str(min(8, os.cpu_count()))], 200, folder))
-        save(weather=pytest(["tests/test_weather_on_a_device.py", "-k", device], 70, folder))
-        timings = Path(folder, "timings.jsonl")
-        timings.touch()
-        os.environ["BENCHMARK_LOG"] = str(timings)
-        chosen = f"({device} or gpu_path) and not (test_other and not 100000) and not test_auto"
-        files = ["benchmarks/test_noise.py", "benchmarks/test_solver.py"]
-        options = ["--benchmark-only", "-k", chosen]
-        save(targets=pytest([*files, *options], deadline - time.monotonic(), folder))
-        save(timings=[json.loads(line) for line in timings.read_text().splitlines()])
+        for name in args.stages or STAGES:
+            start = time.monotonic()
+            results[name] = STAGES[name](args.seconds, folder) | {"seconds": time.monotonic() - start}
+            draft = args.out.with_suffix(".partial")
+            draft.write_text(json.dumps(results, indent=1))
+            draft.replace(args.out)
     print(f"Wrote {args.out}")
-    sys.exit(any(results[stage]["exit_status"] for stage in ("kernels", "weather")))
+    sys.exit("tests" in results and results["tests"]["exit_status"])
 
 
 if __name__ == "__main__":

@@ -20,13 +20,27 @@ HEADLINE = {
     "mlp_gradient-4096x200": (MLP, 4096, 200, True, 3),
     "mlp_gradient-64x200": (MLP, 64, 200, True, 2),
 }
+LARGE = {
+    "lorenz-1048576x1000": (LORENZ, 2**20, 1000, False),
+    "mlp-131072x200": (MLP, 2**17, 200, False),
+    "mlp_gradient-131072x200": (MLP, 2**17, 200, True),
+}
+GPU_TARGETS = {"target": 3, "over_torchsde": 50}
 
 
 @pytest.mark.parametrize("row", HEADLINE)
 def test_headline(race, device, row):
     workload, paths, steps, gradient, target = HEADLINE[row]
     task = workload, paths, steps, device, gradient
-    race(ours(*task), peers(*task), target if device == "cpu" else 3)
+    race(ours(*task), peers(*task), **({"target": target} if device == "cpu" else GPU_TARGETS))
+
+
+@pytest.mark.parametrize("row", LARGE)
+def test_large(race, cuda, row):
+    """Ensembles that fill a GPU."""
+    workload, paths, steps, gradient = LARGE[row]
+    task = workload, paths, steps, cuda, gradient
+    race(ours(*task), peers(*task), **GPU_TARGETS)
 
 
 @pytest.mark.parametrize("paths", [1, 100, 100_000])
@@ -62,10 +76,35 @@ def test_auto_against_our_torch_tier(race, device, paths, steps, gradient):
     race(ours(*task), {"backend=torch": ours(*task, backend="torch")}, 1 / 1.1)
 
 
-def test_gpu_path_steps_per_second(benchmark, report):
-    if not torch.cuda.is_available():
-        pytest.skip("no GPU")
-    task = ours(GBM, 2**23, 256, "cuda")
+def test_fused_step_bandwidth(race, cuda):
+    """f and g cost nothing, so a step reads two fields and writes one: as much traffic as a copy and a half."""
+    y0, drift, g = *torch.randn(2, 64, 4, 512, 512, device=cuda), torch.ones((), device=cuda)
+    sde, steps = sdesolve.SDE(lambda t, y: drift, lambda t, y: g), 128
+    options = {"dt": DT, "method": "euler", "tier": "step"}
+    copies = {"device copy": lambda: [y0.clone().shape for _ in range(steps * 3 // 2)]}
+    race(lambda: sdesolve.sdeint(sde, y0, [0, steps * DT], **options), copies, 0.8)
+
+
+@pytest.mark.parametrize("method", ["euler", "rk4"])
+def test_graph_replay(race, cuda, method):
+    """A small convolutional drift, whose steps are bound by their launches, with an output at every fourth step."""
+    layers = [x for _ in range(8) for x in (torch.nn.Conv2d(16, 16, 3, padding=1), torch.nn.SiLU())]
+    net, y0 = torch.nn.Sequential(*layers).to(cuda), torch.randn(8, 16, 32, 64, device=cuda)
+    sde, ts = sdesolve.SDE(lambda t, y: net(y), lambda t, y: 0.1, additive=True), torch.arange(65) * 4 * DT
+
+    @torch.no_grad()
+    def solve(**options):
+        for _ in sdesolve.trajectory(sde, y0, ts, dt=DT, method=method, on_nonfinite="ignore", **options):
+            pass
+
+    race(solve, {"backend=torch": lambda: solve(backend="torch")}, 1.5)
+
+
+def test_path_steps_per_second(benchmark, report, cuda):
+    task = ours(GBM, 2**23, 256, cuda)
+    if benchmark.disabled:
+        task()
+        return
     benchmark.pedantic(lambda: task().sum().item(), rounds=5, warmup_rounds=1)
     rate = benchmark.extra_info["path_steps_per_second"] = 2**31 / benchmark.stats.stats.min
     report(f"{rate:.3g} path-steps/s, target 1e11")

@@ -1,6 +1,6 @@
 """Neural SDEs in PyTorch, on fused Triton and Numba kernels."""
 
-from . import matching
+from . import fields, matching
 from .calculus import to_ito, to_stratonovich
 from .noise.derived import BrownianPath, BrownianTree, ReverseBrownian, brownian_interval_like
 from .noise.interval import BaseBrownian, BrownianInterval
@@ -20,6 +20,7 @@ __all__ = [
     "SDEStratonovich",
     "brownian_interval_like",
     "explain",
+    "fields",
     "matching",
     "sdeint",
     "sdeint_adjoint",

@@ -54,7 +54,7 @@ class Solve:
             self.grid, self.start = grid_for(ts, request.dt, self.precision), float(ts[0])
         self.seed = resolve(seed, members) if request.bm is None else 0
         self.source = self._source()
-        self.choose()
+        self._choose()
         self._reported = request.on_nonfinite == "ignore"
 
     def _problem(self) -> Problem:
@@ -98,10 +98,14 @@ class Solve:
     def _own_seeds(self) -> np.ndarray:
         return seeds_by_start(self.seed, np.broadcast_to(self.ts[0], len(self.problem.y0)), self.request.first_member)
 
-    def choose(self) -> None:
-        request = self.request
-        steps = max(self.grid.events, 1000) if request.adaptive else self.grid.events
-        self.tier, self.explanation = choose(self.problem, self.source, request.backend, request.tier, steps)
+    def _choose(self) -> None:
+        self.tier, self.explanation = choose(self.problem, self.source, self.request, self.grid.events)
+
+    def refresh(self) -> None:
+        """For when the caller's code has run. Only a fused trajectory holds values that it may have changed."""
+        if self.explanation.tier == "trajectory":
+            self.problem.forget_traces()
+            self._choose()
 
     def _controller(self) -> Controller | None:
         request, problem = self.request, self.problem

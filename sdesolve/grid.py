@@ -1,8 +1,8 @@
 """The time grid of a fixed-step solve, and its events.
 
-Step n runs from origin + n dt, in float64, and the last step is shortened to land on the end. An output between grid
-points is a *side step* from the point before it, whose result the solve does not go on from. Time here always rises:
-it is minus the user's when that falls.
+Step n runs from origin + n dt, in float64. An output between grid points is a *side step* from the point before it. The
+solve does not go on from its result, unless it is the last event. So no output depends on which others are asked for.
+Time here always rises: it is minus the user's when that falls.
 """
 
 from __future__ import annotations
@@ -15,12 +15,13 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from sdekernels.backends import table
 from sdekernels.programs.events import Events
 
 from .noise.seeds import BACKWARDS, COUNTER_LIMIT
 
-MAX_EVENTS = 1 << 16
-"""Most events in a segment, which bounds the memory of the tables however long the solve is."""
+MAX_EVENTS, _MAX_SIDES = 1 << 16, 1 << 12
+"""Most events, and side steps, in a segment, which bound the memory of the tables however long the solve is."""
 
 
 def snap_tolerance(times: np.ndarray | float, origin: np.ndarray | float, dt: float, precision: float) -> np.ndarray:
@@ -53,20 +54,13 @@ class Grid:
         self.last = int(steps[-1]) + 1 if len(steps) else first
         self.ends_on_grid = bool(on_grid[-1:].all())
         side = ~on_grid
-        side[-1:] = False
         self.side_steps, self.side_times = steps[side], times[1:][side]
-        starts, lengths = self._spans(self.side_steps)
-        self.fractions = np.clip((self.side_times - starts) / lengths, 1e-30, 1)
+        self.fractions = np.clip((self.side_times - (origin + self.side_steps * dt)) / dt, 1e-30, 1)
         # Within a step its side steps come first. `output_events[i]` is the event that gives output i + 1.
         self.output_events = steps - first + np.cumsum(side) - side
         self.side_events = self.output_events[side]
-        self.events = self.last - first + len(self.side_steps)
+        self.events = self.last - first + len(self.side_steps) - (not self.ends_on_grid)
         self.segment = functools.lru_cache(1)(functools.partial(Segment.between, self))
-
-    def _spans(self, steps: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        starts = self.origin + steps * self.dt
-        short = (steps == self.last - 1) & (not self.ends_on_grid)
-        return starts, np.where(short, np.maximum(self.times[-1] - starts, 1e-30), self.dt)
 
     @property
     def stretch(self) -> int:
@@ -75,6 +69,7 @@ class Grid:
 
     def segments(self, most_events: int, most_outputs: int) -> Iterator[Segment]:
         start = done = 0
+        most_outputs = min(most_outputs, _MAX_SIDES) if len(self.side_steps) > _MAX_SIDES else most_outputs
         while start < self.events:
             stop = min(start + min(most_events, MAX_EVENTS), self.events)
             if done + most_outputs <= len(self.output_events):
@@ -86,11 +81,12 @@ class Grid:
 
 @dataclass(frozen=True, eq=False)
 class Segment:
-    """Consecutive events. `ordinals` counts a step's side steps from 1, and is 0 for the step itself."""
+    """Consecutive events."""
 
     grid: Grid
     steps: np.ndarray
-    ordinals: np.ndarray
+    fractions: np.ndarray  # how much of its step each event covers
+    kept: np.ndarray  # whether the solve goes on from its result
     clock: np.ndarray
     slots: np.ndarray  # which of the segment's outputs each event gives, or -1
     outputs: int
@@ -101,15 +97,14 @@ class Segment:
         sides_before = np.searchsorted(grid.side_events, events)
         steps = grid.first + events - sides_before
         side = np.isin(events, grid.side_events[sides_before[0] : sides_before[-1] + 1])
-        ordinals = np.where(side, sides_before - np.searchsorted(grid.side_steps, steps) + 1, 0)
-        t, dt = grid._spans(steps)
-        t1 = np.minimum(grid.origin + (steps + 1) * grid.dt, np.inf if grid.ends_on_grid else grid.times[-1])
-        dt[side] *= grid.fractions[sides_before[side]]
+        fractions, kept = np.ones(len(events)), ~side | (events == grid.events - 1)
+        fractions[side] = grid.fractions[sides_before[side]]
+        t, dt, t1 = grid.origin + steps * grid.dt, fractions * grid.dt, grid.origin + (steps + 1) * grid.dt
         t1[side] = grid.side_times[sides_before[side]]
         low, high = np.searchsorted(grid.output_events, [start, stop])
         slots = np.full(len(events), -1)
         slots[grid.output_events[low:high] - start] = np.arange(high - low)
-        return cls(grid, steps, ordinals, np.stack([t, dt, np.sqrt(dt), t1], 1), slots, int(high - low))
+        return cls(grid, steps, fractions, kept, np.stack([t, dt, np.sqrt(dt), t1], 1), slots, int(high - low))
 
     def __len__(self) -> int:
         return len(self.steps)
@@ -121,7 +116,7 @@ class Segment:
 
     @functools.cached_property
     def sides(self) -> np.ndarray:
-        return np.flatnonzero(self.ordinals)
+        return np.flatnonzero(self.fractions < 1)
 
     @functools.cached_property
     def _tables(self) -> dict[tuple, Events]:
@@ -131,14 +126,12 @@ class Segment:
         """The kernels' table. The noise of side steps, or of all events, is given. Outputs start at row `shift`."""
         key = dtype, device, all_given, shift
         if key not in self._tables:
-            side = self.ordinals > 0
+            side = self.fractions < 1
             given = np.arange(len(self)) if all_given else np.where(side, np.cumsum(side) - 1, -1)
-            index = np.stack([self.steps + self.grid.counted, self.slots + shift * (self.slots >= 0), given, ~side], 1)
+            outputs = self.slots + shift * (self.slots >= 0)
+            index = np.stack([self.steps + self.grid.counted, outputs, given, self.kept], 1)
             with torch.inference_mode(False):  # the table may serve a later solve that needs gradients
-                tables = (
-                    torch.tensor(np.ascontiguousarray(self.clock), dtype=dtype, device=device),
-                    torch.tensor(index, device=device),
-                )
+                tables = table(np.ascontiguousarray(self.clock), dtype, device), table(index, torch.int64, device)
             self._tables[key] = Events(*tables, self.grid.stream)
         return self._tables[key]
 

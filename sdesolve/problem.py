@@ -159,9 +159,11 @@ class Problem:
     def shaped(self, parts: Sequence[Tensor]) -> Sequence[Tensor]:
         """(events, members, width) noise in the shape, dtype and device that a step takes it in."""
         first = [part.to(self.y0).view(len(part), *self.noise_shape) for part in parts[:2]]
-        if self.sde.operator is not None:
-            first = [torch.stack([self._correlated(x) for x in part]) for part in first]
         return *first, *(part.to(self.y0) for part in parts[2:])
+
+    def correlated(self, parts: Sequence[Tensor]) -> Sequence[Tensor]:
+        """One event's noise, through the SDE's noise_operator."""
+        return parts if self.sde.operator is None else [self._correlated(part) for part in parts]
 
     def _correlated(self, noise: Tensor) -> Tensor:
         assert self.sde.operator is not None

@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map
 
+from sdekernels.backends import table
+
 from .checks import Times, check_memory
 from .driver import Solve
 from .logqp import divergences
@@ -28,7 +30,7 @@ def _outputs(solve: Solve, chunks: Iterable[Any], totals: list[Tensor]) -> Itera
         ys, total = solve.finish([chunk], index)
         totals += [] if total is None else [total.clone()]
         for y in ys:
-            t = solve.problem.t0.new_tensor(solve.ts[index])
+            t = table(solve.ts[index], solve.problem.t0.dtype, y.device)
             yield t, save(t, y) if save else y
             index += 1
 
@@ -86,7 +88,7 @@ def sdeint(
         ts: Rising or falling output times, (T,), or (T, members) for times of each member's own.
         bm: A Brownian object to take the noise from, in place of `seed`.
         method: The scheme. By default "srk" where it is right, or else "euler", and "midpoint" for Stratonovich.
-        dt: The step, or the first step if `adaptive`. Outputs between steps do not disturb them.
+        dt: The step, or the first step if `adaptive`. With fixed steps, no output depends on the others.
         adaptive: True keeps every member within `rtol` and `atol` by one step size, and "member" by one for each.
         rtol, atol, dt_min: The tolerances and the smallest step of an adaptive solve.
         options: {"grad_free": True} makes Milstein's scheme use differences of g.
@@ -148,8 +150,7 @@ def trajectory(sde: Any, y0: Tensor, ts: Times, *args: Any, **keywords: Any) -> 
         yield solve.state[:1]
         steps = solve.chunks(1, initial=False)
         for _ in solve.ts[1:]:
-            solve.problem.forget_traces()
-            solve.choose()
+            solve.refresh()
             yield next(steps)
         next(steps, None)
 

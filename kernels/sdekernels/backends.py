@@ -111,6 +111,11 @@ def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> tor
     return allocator(shape, dtype, device)()
 
 
+def table(values: Any, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """Numbers from the host as a new tensor, without waiting for a GPU to finish its earlier work."""
+    return torch.tensor(values, dtype=dtype, device="cpu").to(device, non_blocking=device.type == "cuda")
+
+
 def is_plain(x: torch.Tensor) -> bool:
     """False for the batched cotangents of a vectorised Jacobian, which have no memory of their own."""
     return torch._C._has_storage(x)

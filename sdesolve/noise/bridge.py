@@ -1,10 +1,36 @@
-"""The noise of side steps: Brownian motion inside a step, given what the whole step drew."""
+"""The noise of side steps: Brownian motion inside a step, as a function of the step's number and the time alone.
+
+This is Levy's construction. The step is halved again and again, each interval has normals of its own for its midpoint,
+and the path at any time is a weighted sum over the intervals that hold it. So no output depends on the others.
+"""
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import numpy as np
 
+BITS = 12
+"""Halving stops at intervals 2^-12 as long as their distance from the step's start.
+
+There one draw gives each time its exact law. Two times in one such interval share that draw, which puts their
+covariance out by less than 2^-14 of their variance.
+"""
+
 _ROOT12 = 12**0.5
+_WHOLE = np.array([[1, 0], [0.5, 1 / _ROOT12]])
+"""(W, I) at the end of a step, from its increment and space-time area at unit variance."""
+
+
+class Terms(NamedTuple):
+    """Term i adds `weights[i]` times the normals of interval `nodes[i]` to the sum numbered `owners[i]`.
+
+    The terms of a sum are consecutive. Node 0 stands for what the whole step drew.
+    """
+
+    owners: np.ndarray
+    nodes: np.ndarray
+    weights: np.ndarray
 
 
 def _matrices(rows: list[list[np.ndarray | float]]) -> np.ndarray:
@@ -12,29 +38,47 @@ def _matrices(rows: list[list[np.ndarray | float]]) -> np.ndarray:
     return np.stack(flat, -1).reshape(-1, len(rows), len(rows[0]))
 
 
-def bridge_weights(earlier: np.ndarray, fraction: np.ndarray, parts: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """A, B and C, each (n, parts, parts), with x = A x' + B z + C n.
+def _from_ends(p: np.ndarray, length: np.ndarray, parts: int) -> tuple[np.ndarray, np.ndarray]:
+    """The weights of an interval's two ends in the path's mean at a fraction p of it.
 
-    x is the increment W (and, for two parts, the space-time area H) over the first `fraction` of a step, x' that over
-    the first `earlier` of it, and z that over the whole step, each scaled to unit variance. n is fresh noise.
+    In terms of (W, I), with I the time integral of W, the path is Markov and that mean is a cubic Hermite spline.
     """
-    s, u = earlier, fraction
-    a, b = u - s, 1 - u  # the stretch from the earlier output to this one, and what is left after it
-    rest = np.maximum(a + b, 1e-300)
-    p, q = a / rest, b / rest
+    q = 1 - p
     if parts == 1:
-        weights = q * np.sqrt(s / u), p / np.sqrt(u), np.sqrt(a * q / u)
-        return weights[0][:, None, None], weights[1][:, None, None], weights[2][:, None, None]
-    # In terms of (W, I), with I the time integral of W, the path is Markov and its bridge is a cubic Hermite spline.
-    before = _matrices([[q * (q - 2 * p), -6 * p * q / rest], [a * q * q, q * q * (1 + 2 * p)]])
-    after = _matrices([[p * (p - 2 * q), 6 * p * q / rest], [-a * p * q, p * p * (1 + 2 * q)]])
+        return q[:, None, None], p[:, None, None]
+    slope, bend = 6 * p * q / length, length * p * q
+    return (
+        _matrices([[q * (q - 2 * p), -slope], [bend * q, q * q * (1 + 2 * p)]]),
+        _matrices([[p * (p - 2 * q), slope], [-bend * p, p * p * (1 + 2 * q)]]),
+    )
+
+
+def _spread(p: np.ndarray, length: np.ndarray, parts: int) -> np.ndarray:
+    """A root of the covariance about that mean."""
+    q = 1 - p
+    variance = length * p * q
+    if parts == 1:
+        return np.sqrt(variance)[:, None, None]
     cubes = p**3 + q**3
-    spread = np.sqrt(rest * p * q * cubes)
-    shared = rest**2 * (p * q) ** 2 * (q - p) / 2 / np.maximum(spread, 1e-300)
-    fresh = _matrices([[spread, 0.0], [shared, np.sqrt((rest * p * q) ** 3 / (12 * cubes))]])
+    scale = np.sqrt(variance**3 / cubes)
+    return _matrices([[np.sqrt(variance * cubes), 0.0], [scale * (q - p) / 2, scale / _ROOT12]])
 
-    def from_unit(h: np.ndarray) -> np.ndarray:
-        return _matrices([[h**0.5, 0.0], [h**1.5 / 2, h**1.5 / _ROOT12]])
 
-    to_unit = _matrices([[u**-0.5, 0.0], [-_ROOT12 / 2 * u**-0.5, _ROOT12 * u**-1.5]])
-    return to_unit @ before @ from_unit(s), to_unit @ after @ from_unit(np.ones_like(s)), to_unit @ fresh
+def bridge_terms(fractions: np.ndarray, parts: int) -> Terms:
+    """The increment (and, for two parts, the space-time area) over `fractions` of a step, at unit variance."""
+    mantissas, exponents = np.frexp(fractions)
+    fractions = np.ldexp(np.rint(mantissas * 2.0**40), exponents - 40)  # nearly dyadic times are reached early too
+    deepest = BITS + 1 - np.frexp(fractions)[1]
+    owners, levels = np.nonzero(np.arange(-1, deepest.max() + 1) <= deepest[:, None])
+    levels = levels - 1  # level -1 is the whole step's own draw
+    inside, index = np.modf(np.ldexp(fractions[owners], levels))
+    owners, levels, inside, index = (x[inside > 0] for x in (owners, levels, inside, index))
+    length, right = 0.5**levels, inside >= 0.5
+    from_start, from_end = _from_ends(2 * inside - right, length / 2, parts)
+    weights = np.where(right[:, None, None], from_start, from_end) @ _spread(np.array([0.5]), length, parts)
+    whole, last = levels < 0, levels == deepest[owners]
+    weights[whole] = _from_ends(fractions, np.ones(1), parts)[1] @ _WHOLE[:parts, :parts]
+    weights[last] = _spread(inside[last], length[last], parts)
+    to_unit = _matrices([[fractions**-0.5, 0.0], [-_ROOT12 / 2 * fractions**-0.5, _ROOT12 * fractions**-1.5]])
+    nodes = np.where(whole, 0, 1 + (levels << BITS + 1) + index.astype(np.int64))
+    return Terms(owners, nodes, to_unit[owners, :parts, :parts] @ weights)

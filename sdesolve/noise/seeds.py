@@ -1,8 +1,8 @@
 """From a user's seed to Philox keys and streams.
 
 The counter is (member, step, block of four components, stream). In the stream word, bits 0 and 1 are the part (the
-increment, the space-time area, the Levy area), bit 2 is set when time runs backwards, and the rest numbers the side
-steps within a step. The start time is mixed into the key, so that solves from different starts share nothing.
+increment, the space-time area, the Levy area), bit 2 is set when time runs backwards, and the rest numbers the
+intervals within a step. The start time is mixed into the key, so that solves from different starts share nothing.
 """
 
 from __future__ import annotations

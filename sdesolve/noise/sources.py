@@ -15,11 +15,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from sdekernels.backends import table
 from sdekernels.programs.layout import Keys
-from sdekernels.programs.walk import normals, walk
+from sdekernels.programs.walk import walk
 
 from ..grid import Segment
-from .bridge import bridge_weights
+from .bridge import bridge_terms
 from .seeds import SIDE
 
 
@@ -37,37 +38,23 @@ class Counter:
 
     def draw(self, segment: Segment, rows: np.ndarray) -> list[Tensor]:
         """One (rows, members, width) tensor for each part."""
-        stream, steps, ordinals = segment.grid.stream, segment.steps[rows], segment.ordinals[rows]
-        if not ordinals.any():
-            counters = torch.from_numpy(steps + segment.grid.counted).to(self.place)
-            sizes = enumerate(self.widths)
-            return [
-                normals(self.backend, self.keys, counters, stream + k, self.members, m, self.dtype) for k, m in sizes
-            ]
-        # A side step's noise builds on that of the side steps before it, so start from the step's first.
-        lead = max(ordinals[0] - 1, 0)
-        sides = np.searchsorted(segment.grid.side_steps, steps) + ordinals - 1
-        sides = np.r_[sides[0] - np.arange(lead, 0, -1), sides]
-        outputs = np.r_[np.full(lead, -1), np.arange(len(rows))]
-        steps, ordinals = np.r_[np.full(lead, steps[0]), steps], np.r_[np.arange(1, lead + 1), ordinals]
-        fractions = np.r_[segment.grid.fractions, 1.0]
-        reached = np.where(ordinals > 0, fractions[sides], 1.0)
-        parts = min(len(self.widths), 2)
-        A, B, C = bridge_weights(np.where(ordinals > 1, fractions[sides - 1], 0.0), reached, parts)
-        steps = steps + segment.grid.counted
-        whole = np.stack([steps, np.full_like(steps, stream), np.full_like(steps, -1)], 1)
-        fresh = np.stack([steps, stream + SIDE * ordinals, outputs], 1)
-        keep = np.broadcast_to(np.eye(parts), C.shape)
-        weights = np.stack([np.concatenate([A, B], 2), np.concatenate([keep, C], 2)], 1).reshape(-1, parts, 2 * parts)
-        result = self._walk(np.stack([whole, fresh], 1).reshape(-1, 3), weights, len(rows), self.widths[0])
-        if len(self.widths) > 2:
-            result += self._walk(
-                np.add(fresh, [0, 2, 0]), np.tile([0.0, 1.0], (len(fresh), 1, 1)), len(rows), self.widths[2]
-            )
-        return result
+        stream, steps, fractions = segment.grid.stream, segment.steps[rows], segment.fractions[rows]
+        steps, parts = steps + segment.grid.counted, min(len(self.widths), 2)
+        if (fractions == 1).all():
+            return [self._normals(steps, stream + k, width) for k, width in enumerate(self.widths)]
+        owners, nodes, weights = bridge_terms(fractions, parts)
+        last = np.diff(owners, append=len(rows)) > 0
+        index = np.stack([steps[owners], stream + SIDE * nodes, np.where(last, owners, -1)], 1)
+        carried = (nodes > 0)[:, None, None] * np.eye(parts)
+        result = self._walk(index, np.concatenate([carried, weights], 2), len(rows), self.widths[0])
+        return result + [self._normals(steps, index[last, 1] + 2, width) for width in self.widths[2:]]
+
+    def _normals(self, steps: np.ndarray, streams: np.ndarray | int, width: int) -> Tensor:
+        index = np.stack(np.broadcast_arrays(steps, streams, np.arange(len(steps))), 1)
+        return self._walk(index, np.full((len(steps), 1, 2), [0.0, 1.0]), len(steps), width)[0]
 
     def _walk(self, index: np.ndarray, weights: np.ndarray, outputs: int, width: int) -> list[Tensor]:
-        tables = torch.tensor(index, device=self.place), torch.tensor(weights, dtype=self.dtype, device=self.place)
+        tables = table(index, torch.int64, self.place), table(weights, self.dtype, self.place)
         return walk(self.backend, self.keys, *tables, outputs, self.members, width)
 
 

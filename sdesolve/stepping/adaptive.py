@@ -21,9 +21,10 @@ from .control import Controller, step_end
 _BLOCK = 8
 
 
-def _segment(grid: Grid, starts: np.ndarray, ends: np.ndarray, ordinals: np.ndarray, slots: np.ndarray) -> Segment:
+def _segment(grid: Grid, starts: np.ndarray, ends: np.ndarray, kept: np.ndarray, slots: np.ndarray) -> Segment:
     clock = np.array([starts, ends - starts, np.sqrt(ends - starts), ends]).T
-    return Segment(grid, np.zeros(len(starts), np.int64), ordinals, clock, slots, int((slots >= 0).sum()))
+    steps, fractions = np.zeros(len(starts), np.int64), np.ones(len(starts))
+    return Segment(grid, steps, fractions, kept, clock, slots, int((slots >= 0).sum()))
 
 
 def _attempts(tier: Tier, grid: Grid, bounds: np.ndarray, state: State) -> tuple[State, Tensor, Tensor]:
@@ -34,7 +35,7 @@ def _attempts(tier: Tier, grid: Grid, bounds: np.ndarray, state: State) -> tuple
         np.array(events).T.ravel()
         for events in ((t, t, middle), (end, middle, end), (number, np.full(count, -1), number + count))
     )
-    segment = _segment(grid, starts, ends, np.tile([1, 0, 0], count), slots)
+    segment = _segment(grid, starts, ends, np.tile([False, True, True], count), slots)
     state, outputs = tier.advance(state, segment, False, False)
     outputs = outputs if isinstance(outputs, Tensor) else torch.stack(list(outputs))
     return state, outputs[:count], outputs[count:]
@@ -87,5 +88,6 @@ def in_low_memory(
     for start in range(0, len(output), stretch):
         marks, bounds = output[start : start + stretch], times[start : start + stretch + 1]
         slots = np.where(marks, np.cumsum(marks) - 1, -1)
-        state, outputs = tier().advance(state, _segment(grid, bounds[:-1], bounds[1:], 0 * slots, slots), False, True)
+        segment = _segment(grid, bounds[:-1], bounds[1:], np.ones_like(marks), slots)
+        state, outputs = tier().advance(state, segment, False, True)
         yield bounds[-1], state, outputs

@@ -76,7 +76,7 @@ class Memberwise:
     def _step(self, state: State, move: Move) -> State:
         t, end = move[:2]
         dt = np.where(end > t, end - t, 1e-12)  # a step that is thrown away must still be finite, for the gradient
-        parts = [part[0] for part in self.problem.shaped(self.noise(*move))]
+        parts = self.problem.correlated([part[0] for part in self.problem.shaped(self.noise(*move))])
         clock = [self._column(x, state[0]) for x in (t, dt, np.sqrt(dt), end)]
         step = Step(clock, parts, self._column(np.sqrt(dt), parts[0]))
         return self._where(end > t, self.problem.scheme.step(self.problem.equation, step, *state), state)

@@ -10,7 +10,9 @@ from sdekernels.backends import DTYPES, backend_for
 
 from ..noise.sources import Source
 from ..problem import Problem, transformed
+from ..request import Request
 from ..tracing.symbols import Unfusable
+from .replayed import ReplayedStep, repays_replay
 from .stepwise import FusedStep, TorchStep
 from .whole import FusedTrajectory
 
@@ -57,8 +59,10 @@ def _needs_gradient(problem: Problem) -> bool:
     return torch.is_grad_enabled() and any(x.requires_grad for x in (problem.y0, *parameters))
 
 
-def choose(problem: Problem, source: Source, backend: str, tier: str | None, steps: int) -> tuple[Tier, Explanation]:
+def choose(problem: Problem, source: Source, request: Request, steps: int) -> tuple[Tier, Explanation]:
     """The fastest tier that is exactly right, from the problem alone. A named back end or tier runs or raises."""
+    backend, tier, adaptive = request.backend, request.tier, request.adaptive
+    steps = max(steps, 1000) if adaptive else steps
     kernels = backend_for(problem.y0.device) if backend in ("auto", "torch") else backend
     if reason := "backend='torch' was asked for" if backend == "torch" else _needs_torch(problem, kernels):
         if tier is not None or backend not in ("auto", "torch"):
@@ -81,4 +85,9 @@ def choose(problem: Problem, source: Source, backend: str, tier: str | None, ste
     if gives_way and _needs_gradient(problem):
         reason += ", and the state is too small for a fused step to speed up its gradient"
         return TorchStep(problem, source), Explanation("torch", "torch", problem.method, reason)
-    return FusedStep(problem, source, kernels, gives_way), Explanation("step", kernels, problem.method, reason)
+    if not adaptive and repays_replay(problem, steps) and not _needs_gradient(problem):
+        reason += "; steps replay as a CUDA graph if f and g allow it"
+        stepwise: FusedStep = ReplayedStep(problem, source, kernels, gives_way, steps)
+    else:
+        stepwise = FusedStep(problem, source, kernels, gives_way)
+    return stepwise, Explanation("step", kernels, problem.method, reason)

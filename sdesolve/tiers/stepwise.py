@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from sdekernels.backends import DTYPES
+from sdekernels.backends import DTYPES, table
 from sdekernels.evaluate import evaluator
 from sdekernels.graph import Node, slots
+from sdekernels.programs.events import Events
 from sdekernels.programs.pointwise import Place, Pointwise
 
 from ..coefficients import matvec
@@ -25,6 +26,7 @@ from ..schemes.equation import Form, Step
 from ..schemes.plan import Plan
 
 State = tuple[Tensor, ...]
+Noise = Sequence[Tensor]
 Stepper = Callable[[int, State], State]
 
 _NOISE_CHUNK = 1 << 18
@@ -54,15 +56,15 @@ class TorchStep:
 
     def _run(self, segment: Segment, *state: Tensor) -> tuple[State, list[Tensor]]:
         step, outputs = self._stepper(segment), []
-        for row, (output, side) in enumerate(zip(segment.slots.tolist(), segment.ordinals.tolist(), strict=True)):
+        for row, (output, kept) in enumerate(zip(segment.slots.tolist(), segment.kept.tolist(), strict=True)):
             result = step(row, state)
             if output >= 0:
                 outputs.append(result[0])
-            if not side:
+            if kept:
                 state = result
         return state, outputs
 
-    def _noise(self, segment: Segment, most: int = _NOISE_CHUNK) -> Callable[[int], Sequence[Tensor]]:
+    def _noise(self, segment: Segment, most: int = _NOISE_CHUNK) -> Callable[[int], Noise]:
         """Each event's noise, which is drawn for several events at a time."""
         chunk = max(1, most // max(1, len(self.problem.y0) * sum(self.problem.widths)))
 
@@ -77,13 +79,18 @@ class TorchStep:
     def _columns(self, segment: Segment) -> Callable[[int], Sequence[Tensor]]:
         """Each event's times as 0-d tensors. They are copies: the user's functions may write to them."""
         t0 = self.problem.t0
-        return functools.cache(lambda j: torch.tensor(segment.clock[:, j], dtype=t0.dtype, device=t0.device).unbind())
+        return functools.cache(lambda j: table(segment.clock[:, j], t0.dtype, t0.device).unbind())
 
     def _stepper(self, segment: Segment) -> Stepper:
         step, equation = self.problem.scheme.step, self.problem.equation
         starts, ends = map(self._columns(segment), (0, 3))
         lengths, noise = segment.clock[:, 1:3].tolist(), self._noise(segment)
-        return lambda row, state: step(equation, Step((starts[row], *lengths[row], ends[row]), noise(row)), *state)
+
+        def stepper(row: int, state: State) -> State:
+            normals = self.problem.correlated(noise(row))
+            return step(equation, Step((starts[row], *lengths[row], ends[row]), normals), *state)
+
+        return stepper
 
 
 class _CompiledPlan:
@@ -116,26 +123,36 @@ class FusedStep(TorchStep):
             problem.noise_shape == problem.y0.shape and not problem.sde.matrix and problem.sde.operator is None
         )
         self._draws = isinstance(source, Counter) and elementwise and self._plan(True).noise_users == [None]
+        self._functions = problem.sde.functions | {"matvec": lambda g, v: (matvec(g, v),)}
+
+    def _step(self, place: Place, row: int, time: Callable[[int], Tensor], state: State, noise: Noise) -> State:
+        """`time(j)` is column j of the event's clock. With no `noise`, a kernel draws it."""
+        plan, values = self._plan(not noise), [*state, *self.problem.correlated(noise)]
+
+        def read(node: Node) -> Tensor:
+            return values[node.attr[1]] if node.attr[0] == "x" else time(node.attr[1])
+
+        for name, stage in plan.stages:
+            values += self._functions[name](*stage(read)) if name else stage(place, row, values)
+        return tuple([values[i] for i in plan.state])
+
+    def _place(self, events: Events) -> Place:
+        return Place(self.backend, self.source.keys, events, self.problem.y0.shape)
+
+    def _given_noise(self, segment: Segment) -> Callable[[int], Noise]:
+        """Each event's noise, or none where a kernel draws it."""
+        noise = self._noise(segment, 0 if self._draws else _NOISE_CHUNK)
+        drawn = ((segment.fractions == 1) & self._draws).tolist()
+        return lambda row: () if drawn[row] else noise(row)
 
     def _stepper(self, segment: Segment) -> Stepper:
-        y0, columns = self.problem.y0, self._columns(segment)
-        functions = self.problem.sde.functions | {"matvec": lambda g, v: (matvec(g, v),)}
-        place = Place(self.backend, self.source.keys, segment.events(y0.dtype, y0.device), y0.shape)
-        plans = self._plan(False), self._plan(self._draws)
-        noise = self._noise(segment, 0 if self._draws else _NOISE_CHUNK)
-        drawn = ((segment.ordinals == 0) & self._draws).tolist()
+        y0, columns, noise = self.problem.y0, self._columns(segment), self._given_noise(segment)
+        place = self._place(segment.events(y0.dtype, y0.device))
         in_torch = functools.cache(functools.partial(super()._stepper, segment))
 
         def step(row: int, state: State) -> State:
             if self.gives_way and state[0].requires_grad and torch.is_grad_enabled():
                 return in_torch()(row, state)
-            plan, values = plans[drawn[row]], [*state] if drawn[row] else [*state, *noise(row)]
-
-            def read(node: Node) -> Tensor:
-                return values[node.attr[1]] if node.attr[0] == "x" else columns(node.attr[1])[row]
-
-            for name, stage in plan.stages:
-                values += functions[name](*stage(read)) if name else stage(place, row, values)
-            return tuple([values[i] for i in plan.state])
+            return self._step(place, row, lambda j: columns(j)[row], state, noise(row))
 
         return step

@@ -96,7 +96,7 @@ class FusedTrajectory:
         """Compare one step. Its noise is the counter's, so that a Brownian object is not disturbed."""
         problem, source = self.problem, self.source
         t0, dt = float(problem.t0), problem.dt
-        segment = next(Grid(np.array([t0, t0 + dt]), dt, 0.0).segments(1, 1))
+        segment = next(Grid(np.array([t0, t0 + 2 * dt]), dt, 0.0).segments(1, 1))
         counter = Counter(self.backend, source.keys, len(problem.y0), problem.widths, problem.y0.dtype, source.place)
         with torch.no_grad():
             state = problem.initial_state(None)

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 import sdesolve
 from sdekernels.programs.layout import Keys
 from sdekernels.programs.tree import Tree
+from sdesolve.noise.bridge import bridge_terms
 from tests.support import assert_close, device_of, needs_triton
 
 F64, N = torch.float64, 200_000
@@ -92,6 +93,24 @@ def test_side_steps_have_the_joint_law_of_the_path_and_its_integral():
     times = [0.1, 0.45, 0.5, 0.99, 1, 1.3, 1.5]
     ys = sdesolve.sdeint(sde, torch.zeros(N, 2).double(), [0, *times], dt=1, seed=0, backend="torch")[1:]
     assert_gaussian([*ys[..., 0], *ys[..., 1]], 0, covariance(times))
+
+
+@pytest.mark.parametrize("parts", [1, 2])
+def test_the_weights_of_side_steps_give_the_exact_covariance(parts):
+    def error(times):
+        owners, nodes, weights = bridge_terms(np.array(times), parts)
+        distinct, columns = np.unique(nodes, return_inverse=True)
+        unit = np.zeros((len(times), len(distinct), parts, parts))
+        unit[owners, columns] = weights
+        u = np.array(times)[:, None, None]
+        W = unit[:, :, 0] * u**0.5
+        paths = [W, u * W / 2 + unit[:, :, -1] * u**1.5 / 12**0.5][:parts]
+        root = np.concatenate(paths).reshape(parts * len(times), -1)
+        exact = np.asarray(covariance(times))[: len(root), : len(root)]
+        return np.abs((root @ root.T - exact) / np.sqrt(np.outer(*[exact.diagonal()] * 2))).max()
+
+    assert error([1e-20, 1e-9, 1.001e-9, 0.1, 0.25, 1 / 3, 0.3336, 0.5, 0.9999, 1]) < 1e-9
+    assert error([0.25 + n * 2.0**-17 for n in range(20)]) < 2.0**-14
 
 
 def test_a_tree_serves_a_diffusion_sampler():

@@ -27,6 +27,23 @@ def test_outputs_inside_a_step_have_the_right_law_and_leave_the_grid_alone(way):
     assert torch.equal(ys[-1], sdeint(BROWNIAN, y0, [0, 1], **options)[1, :, 0])
 
 
+@WAYS
+@pytest.mark.parametrize("method", ["euler", "srk", "reversible_heun", "log_ode"])
+def test_an_output_depends_on_neither_the_other_outputs_nor_the_last_time(way, method):
+    general = SDE(lambda t, y: t * y, lambda t, y: torch.stack([y, y.flip(1)], 2), "general", "stratonovich")
+    sde, options = GBM if method in ("euler", "srk") else general, {"dt": 0.3, "seed": 0, "method": method} | way
+    ts = [0, 1e-7, 0.1, 0.15, 0.2, 0.3, 0.31, 0.55, 0.7]
+    ys = sdeint(sde, torch.ones(3, 2), ts, **options)
+    for chosen in ([0, 1], [0, 4], [0, 3, 4, 5], [0, 2, 7], [0, 6, 8]):
+        assert torch.equal(sdeint(sde, torch.ones(3, 2), [ts[n] for n in chosen], **options), ys[chosen])
+
+
+def test_a_solve_that_ends_inside_a_step_looks_no_further():
+    times = []
+    sdeint(SDE(lambda t, y: times.append(float(t)) or y, lambda t, y: 1), torch.ones(1), [0, 1.25], dt=1, method="srk")
+    assert max(times) == 1.25
+
+
 @pytest.mark.parametrize(
     ("ts", "dt", "steps"), [([0, 1], 0.01, 100), (torch.linspace(0, 0.7, 8), 0.01, 70), ([0.1, 0.4], 0.1, 3)]
 )

@@ -1,0 +1,1 @@
+"""CUDA graphs that are never stale: `graph` captures a function that `watch` has cleared, while `picture` holds."""

@@ -1,0 +1,57 @@
+"""The fused step as a CUDA graph. The event's row is an input, so each replay has its own time and noise."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from sdekernels.programs.events import Events
+
+from ..grid import Segment
+from ..noise.sources import Source
+from ..problem import Problem
+from ..replay.graph import Replay
+from .stepwise import FusedStep, State, Stepper
+
+_FEW_STEPS = 16
+"""A shorter solve does not repay the two steps' worth of Python that a capture adds."""
+
+_LARGE_STATE = 1 << 23
+"""From this many numbers the GPU is the bottleneck, and a replay would only add copies."""
+
+
+def repays_replay(problem: Problem, steps: int) -> bool:
+    y = problem.y0
+    observed = torch._C._len_torch_dispatch_stack() > 0  # as by a FLOP counter, which must see every operation
+    return y.is_cuda and steps >= _FEW_STEPS and y.numel() < _LARGE_STATE and not observed
+
+
+class ReplayedStep(FusedStep):
+    """Events that draw their own noise have one graph, and those that are given it have another."""
+
+    def __init__(self, problem: Problem, source: Source, backend: str, gives_way: bool, steps: int) -> None:
+        super().__init__(problem, source, backend, gives_way)
+        self._left = steps
+        self._replays = {drawn: Replay([*problem.sde.owners, problem.sde.operator]) for drawn in (False, True)}
+
+    def _stepper(self, segment: Segment) -> Stepper:
+        y0, noise = self.problem.y0, self._given_noise(segment)
+        events, plain = segment.events(y0.dtype, y0.device), super()._stepper(segment)
+        count = 4 if self.problem.scheme.carries else 1
+        for replay in self._replays.values():
+            replay.confirm()
+
+        def whole(*inputs: Tensor) -> State:
+            *values, clock, index = inputs
+            place, times = self._place(Events(clock, index, events.stream)), clock[0].clone().unbind()
+            return self._step(place, 0, times.__getitem__, tuple(values[:count]), values[count:])
+
+        def step(row: int, state: State) -> State:
+            self._left -= 1
+            replay = self._replays[self._draws and segment.fractions[row] == 1]
+            if replay.refused or state[0].requires_grad:
+                return plain(row, state)
+            inputs = *state, *noise(row), events.clock[row : row + 1], events.index[row : row + 1]
+            return replay(whole, inputs, self._left)
+
+        return step
