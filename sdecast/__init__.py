@@ -34,6 +34,7 @@ __all__ = [
     "score",
     "score_table",
     "simulate_sqg",
+    "write_forecast",
     "write_report",
 ]
 

@@ -1,26 +1,36 @@
 """What the commands share: flags, and errors without tracebacks. Nothing here imports torch or xarray."""
 
+import argparse
 import errno
 import os
 import sys
 import warnings
-from argparse import SUPPRESS
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import fields, is_dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args, get_origin
 
 import docstring_parser
-from jsonargparse import ArgumentParser
+from jsonargparse import ArgumentError, ArgumentParser
+
+from .settings_file import Setting, read_settings
 
 USER_ERRORS = (ValueError, OSError, MemoryError, FloatingPointError)
+_WORDS = {int: "a whole number", float: "a number such as 0.001 or 1e-3", bool: "true or false", str: "text"}
+_KINDS: dict[Any, str] = (
+    {tuple[int, ...]: "a list of whole numbers"} | _WORDS | {k | None: v for k, v in _WORDS.items()}
+)
 
 Flags = dict[str, dict[str, Any]]
 FLAGS: Flags = {
-    "model": {"type": Path, "metavar": "MODEL", "help": "A training run's --out folder, or a packaged model: sqg."},
+    "model": {"type": str, "metavar": "MODEL", "help": "A training run's --out folder, or a packaged model: sqg."},
     "--data": {"type": str, "nargs": "+", "metavar": "PATH", "help": "NetCDF files, Zarr stores or glob patterns."},
-    "--leads": {"type": str, "metavar": "LEADS", "help": "Lead times, such as 15min,1h,6h,5d."},
+    "--leads": {
+        "type": str,
+        "metavar": "LEADS",
+        "help": "Lead times, such as 15min,6h,5d, or ranges such as 1h..5d and 0h..15d/6h.",
+    },
     "--members": {"type": int, "metavar": "N", "help": "The size of each ensemble."},
     "--method": {"type": str, "metavar": "NAME", "help": "The solver's scheme. By default, the model's own."},
     "--dt": {"type": str, "metavar": "STEP", "help": "The solver's step, such as 10min. By default, the model's own."},
@@ -28,6 +38,7 @@ FLAGS: Flags = {
     "--device": {"type": str, "default": "auto", "help": "auto, cpu, cuda, cuda:1, ..."},
     "--out": {"type": Path, "metavar": "FILE", "help": "The output, whose name ends in .nc or .zarr."},
     "--overwrite": {"action": "store_true", "help": "Replace an existing output."},
+    "--config": {"type": Path, "metavar": "FILE", "help": "A YAML or JSON file of these settings. Flags override it."},
 }
 
 
@@ -45,16 +56,70 @@ def flags_of(defaults: Any, prefix: str = "--") -> Flags:
         else:
             shown = "" if value is None else f" Default: {list(value) if isinstance(value, tuple) else value}."
             text = f"{helps.get(field.name) or ''}{shown}".strip().replace("%", "%%")
-            flags[flag] = {"type": field.type, "default": SUPPRESS, "help": text}
+            flags[flag] = {"type": field.type, "default": argparse.SUPPRESS, "help": text}
     return flags
 
 
-def new_parser(command: str, description: str | None, flags: Flags) -> ArgumentParser:
+class Parser(ArgumentParser):
+    """A parser that remembers its `flags`, so that a configuration file can be read by them."""
+
+    flags: Flags
+
+
+def new_parser(command: str, description: str | None, flags: Flags) -> Parser:
     """A parser with `flags`, whose options add to or override those in FLAGS."""
-    parser = ArgumentParser(prog=f"sdecast {command}", description=description)
+    flags = {flag: FLAGS.get(flag, {}) | options for flag, options in flags.items()}
+    if "--config" in flags:
+        flags["--config"] = FLAGS["--config"]
+    return _parser(f"sdecast {command}", description, flags)
+
+
+def _parser(prog: str, description: str | None, flags: Flags) -> Parser:
+    parser = Parser(prog=prog, description=description)
+    parser.flags = flags
     for flag, options in flags.items():
-        parser.add_argument(flag, **FLAGS.get(flag, {}) | options)
+        parser.add_argument(flag, **options)
     return parser
+
+
+def parse(parser: Parser, argv: Sequence[str] | None) -> dict[str, Any]:
+    """The command's keywords. A flag overrides the --config file, wherever it stands, and the file a default."""
+    if "--config" in parser.flags:
+        finder = argparse.ArgumentParser(parser.prog, add_help=False)
+        finder.add_argument("--config", type=Path, action="append", default=[])
+        if len(files := finder.parse_known_args(argv)[0].config) > 1:
+            raise ValueError("--config was given twice. Put the settings in one file.")
+        for file in files:
+            flags = dict(parser.flags)
+            allowed = [flag for flag in flags if flag.startswith("--") and flag != "--config"]
+            for flag, setting in read_settings(file, allowed).items():
+                if setting.value is not None or type(None) in get_args(flags[flag].get("type")):
+                    flags[flag] = flags[flag] | {"default": _typed(setting, flags[flag]), "required": False}
+            parser = _parser(parser.prog, parser.description, flags)
+    arguments = parser.parse_args(argv).as_dict()
+    arguments.pop("config", None)
+    return arguments
+
+
+def _typed(setting: Setting, options: dict[str, Any]) -> Any:
+    """A file's value as the flag with these `options` would read it."""
+    if setting.value is None:
+        return None
+    kind = bool if options.get("action") == "store_true" else options.get("type", str)
+    items = [setting.value] if isinstance(setting.value, str) else setting.value
+    if "nargs" in options:
+        value: Any = items
+    elif {tuple, list} & {get_origin(each) for each in (kind, *get_args(kind))}:
+        value = f"[{', '.join(items)}]"
+    else:
+        value = ",".join(items)
+    reader = ArgumentParser(exit_on_error=False)
+    reader.add_argument("--value", type=kind, **{key: options[key] for key in ("nargs", "choices") if key in options})
+    try:
+        return reader.parse_object({"value": value}).value
+    except ArgumentError:
+        needed = " or ".join(map(str, options.get("choices", ()))) or _KINDS.get(kind, str(kind))
+        raise ValueError(f"{setting.where} is {setting.value!r}, but must be {needed}.") from None
 
 
 def _ranks_joined() -> AbstractContextManager[None]:
@@ -72,13 +137,12 @@ def _explain(error: Exception) -> str:
     return str(error) or type(error).__name__
 
 
-def run(parser: ArgumentParser, command: Callable[..., None], argv: Sequence[str] | None) -> None:
+def run(parser: Parser, command: Callable[..., None], argv: Sequence[str] | None) -> None:
     """Call `command` with the parsed flags as keywords. Set SDECAST_DEBUG=1 to see tracebacks."""
-    arguments = parser.parse_args(argv).as_dict()
-    arguments.pop("config", None)
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: print(f"{parser.prog}: warning: {message}", file=sys.stderr)
         try:
+            arguments = parse(parser, argv)
             with _ranks_joined():
                 command(**arguments)
         except USER_ERRORS as error:

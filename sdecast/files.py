@@ -1,5 +1,6 @@
 """Outputs that appear whole or not at all, and never replace anything unasked."""
 
+import errno
 import itertools
 import os
 import shutil
@@ -13,6 +14,7 @@ import xarray as xr
 from .sizes import gigabytes
 
 ZARR_MARKERS = ("zarr.json", ".zgroup")
+NEARLY_FULL = 2**24  # bytes
 
 
 def check_output(path: Path, overwrite: bool, markers: tuple[str, ...] = (), size: float = 0) -> None:
@@ -32,11 +34,48 @@ def check_output(path: Path, overwrite: bool, markers: tuple[str, ...] = (), siz
         raise NotADirectoryError(f"{path} is a file, but the output is a folder. Choose another name.")
     if path.exists() and not overwrite:
         raise FileExistsError(f"{path} already exists. Choose another name, or pass --overwrite to replace it.")
-    parent = next(folder for folder in path.absolute().parents if folder.exists())
-    if not parent.is_dir() or not os.access(parent, os.W_OK):
+    if not (parent := _existing_parent(path)).is_dir() or not os.access(parent, os.W_OK):
         raise PermissionError(f"Cannot write {path}: {parent} is not a writable folder.")
-    if size > (free := shutil.disk_usage(parent).free):
-        raise OSError(f"{path} would take {gigabytes(size)}, but its disk has {gigabytes(free)} free.")
+    check_room(path, size, str(path))
+
+
+def _existing_parent(path: Path) -> Path:
+    return next(folder for folder in path.absolute().parents if folder.exists())
+
+
+def check_room(path: Path, size: float, what: str, repair: str = "") -> None:
+    """Refuse `what` if its `size` in bytes is more than the disk of `path` has free."""
+    if size > (free := shutil.disk_usage(_existing_parent(path)).free):
+        raise OSError(f"{what} would take {gigabytes(size)}, but the disk has {gigabytes(free)} free. {repair}".strip())
+
+
+def flush(path: Path) -> None:
+    """Wait until a file is on the disk, so that a rename after it holds even if the power fails."""
+    if path.is_file():
+        with path.open("r+b") as file:
+            os.fsync(file.fileno())
+
+
+@contextmanager
+def netcdf_errors(path: Path) -> Iterator[None]:
+    """Name the cause of a failure to write NetCDF. The library calls a full disk an "HDF error"."""
+    try:
+        yield
+    except RuntimeError as error:
+        if not str(error).startswith("NetCDF"):
+            raise
+        if shutil.disk_usage(_existing_parent(path)).free < NEARLY_FULL:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(path)) from error
+        cause = " The disk may be full, or over a quota." if "HDF error" in str(error) else ""
+        raise OSError(f"Cannot write {path}: {error}.{cause}") from error
+
+
+def move_into_place(source: Path, path: Path) -> None:
+    """Rename a finished file or folder. A folder that it replaces goes beside `source`, for the caller to remove."""
+    flush(source)
+    if path.is_dir():
+        path.rename(Path(tempfile.mkdtemp(dir=source.parent)) / "old")
+    source.replace(path)
 
 
 @contextmanager
@@ -67,9 +106,7 @@ def new_file(path: Path) -> Iterator[Path]:
     """Yield a temporary name, and move the file or Zarr store written there to `path` if the block succeeds."""
     with _staging(path.parent) as staging:
         yield staging / path.name
-        if path.is_dir():
-            path.rename(staging / f"old-{path.name}")
-        (staging / path.name).replace(path)
+        move_into_place(staging / path.name, path)
 
 
 @contextmanager
@@ -77,6 +114,8 @@ def new_files(folder: Path) -> Iterator[Path]:
     """Yield a temporary folder, and move its files into `folder` if the block succeeds. Other files there stay."""
     with _staging(folder) as staging:
         yield staging
+        for file in staging.iterdir():
+            flush(file)
         for file in sorted(staging.iterdir()):
             file.replace(folder / file.name)
 
@@ -94,4 +133,5 @@ def write_dataset(dataset: xr.Dataset, path: Path, overwrite: bool = False) -> N
         if path.suffix == ".zarr":
             dataset.to_zarr(temporary, zarr_format=2)
         else:
-            dataset.to_netcdf(temporary)
+            with netcdf_errors(path):
+                dataset.to_netcdf(temporary)

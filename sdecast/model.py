@@ -1,5 +1,6 @@
 """A trained forecast model: xarray in, xarray out."""
 
+import math
 import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -9,15 +10,16 @@ import numpy as np
 import torch
 import xarray as xr
 
-from .checks import check_count, check_seed
 from .config import Config
 from .data.layout import Layout, times_of
 from .data.series import Split
-from .forecasting.ensemble import Start, run_ensembles
+from .forecasting.between import interpolate
+from .forecasting.ensemble import Start, climate_spread, run_ensembles
+from .forecasting.request import Request
 from .nets.dynamics import Dynamics
 from .nets.stepping import EVALUATIONS, Stepping
 from .sizes import require_memory
-from .times import HOUR, Duration, parse_duration, parse_leads, show_time
+from .times import HOUR, Duration, Time, parse_duration, show_time
 
 IMPLAUSIBLE = 8  # standard deviations from the training climate, as a root mean square over the grid
 
@@ -65,7 +67,7 @@ class Model:
         Args:
             initial: The model's variables, in its units and on its grid, in any order of dimensions and coordinates.
                 If it has a `number` dimension, the members start from those states in turn.
-            leads: Any lead times, such as ["90min", "6h", "5d"]. They come back in rising order.
+            leads: Any lead times, such as ["90min", "6h"] or "1h..5d". They come back in rising order.
             members: The size of each ensemble.
             seed: With a start's time and trajectory, and a member's number, it fixes that member's noise.
             method, dt: The solver's scheme and step. By default, the model's own.
@@ -75,27 +77,23 @@ class Model:
             The variables with the names, units and spatial layout of `initial`, and the leading dimensions
             ([trajectory,] time, number, prediction_timedelta), where `time` is the initial time.
         """
-        check_count("members", members)
-        check_seed(seed)
-        lead_times, stepping = parse_leads(leads), self.stepping_for(method, dt)
-        times = times_of(initial)
-        runs = initial.sizes.get("trajectory", 1)
-        shape = (runs, len(times), members, len(lead_times), *self.layout.shape)
-        what = f"{runs * len(times):,} starts x {members:,} members x {len(lead_times):,} leads"
-        require_memory(4 * np.prod(shape, dtype=float), what, "Forecast fewer at a time.")
+        request = Request.of(self, initial, leads, members, seed, self.stepping_for(method, dt))
+        shape = (*request.shape, *self.layout.shape)
+        require_memory(4 * math.prod(shape), str(request), "Stream it to a file with sdecast.write_forecast.")
+        values = run_ensembles(self.dynamics, request.starts, request.leads, members, seed, request.stepping, progress)
+        return request.labelled(request.fields(values.reshape(shape)))
 
-        values = run_ensembles(self.dynamics, self.starts(initial), lead_times, members, seed, stepping, progress)
-        dims = ("trajectory", "time", "number", "prediction_timedelta")
-        result = self.layout.label(values.reshape(shape), dims, initial).assign_coords(
-            time=("time", times, {"standard_name": "forecast_reference_time"}),
-            number=("number", np.arange(members), {"standard_name": "realization"}),
-            prediction_timedelta=("prediction_timedelta", lead_times, {"standard_name": "forecast_period"}),
-        )
-        if "trajectory" not in initial.dims:
-            result = result.squeeze("trajectory")
-        if "trajectory" in initial.coords:
-            result = result.assign_coords(trajectory=initial["trajectory"].variable)
-        return result.assign_attrs(source="sdecast", seed=seed, method=stepping.method, dt_hours=stepping.hours)
+    def interpolate(
+        self, data: xr.Dataset, times: Time | Iterable[Time] | None = None, step: Duration | None = None
+    ) -> xr.Dataset:
+        """The states between those of `data`, with its names, units and layout. Its own states come back as they are.
+
+        Args:
+            data: As for `forecast`. Each new state is found from the two around it that are one `interval` apart.
+            times: The times wanted. One that lies in a gap or outside the data is refused.
+            step: In place of `times`, every such step from the data's first time, except in gaps.
+        """
+        return interpolate(self, data, times, step)
 
     def stepping_for(self, method: str | None = None, dt: Duration | None = None) -> Stepping:
         """The model's own scheme and step, with each replaced if it is given."""
@@ -124,11 +122,10 @@ class Model:
 
     def _check_plausible(self, starts: list[Start], initial: xr.Dataset) -> None:
         """Catch values in another unit, which attributes cannot do if they are absent or wrong."""
-        mean, std = (statistic.double().numpy() for statistic in self.climate())
-        variance = mean.var((-2, -1)) + np.square(std).mean((-2, -1))
+        mean, spread = self.climate()[0].double().numpy(), climate_spread(self.dynamics).cpu().numpy()
         owners = [variable for variable in self.layout.variables for _ in variable.channels]
         for start in starts:
-            distances = np.sqrt(np.square(start.states - mean).mean((-2, -1)).max(0) / variance)
+            distances = np.sqrt(np.square(start.states - mean).mean((-2, -1)).max(0)) / spread
             if distances[worst := distances.argmax()] > IMPLAUSIBLE:
                 variable = owners[worst]
                 message = (
@@ -138,5 +135,5 @@ class Model:
                 )
                 if not (variable.units and initial[variable.name].attrs.get("units")):
                     raise ValueError(message)
-                warnings.warn(message, stacklevel=4)
+                warnings.warn(message, stacklevel=6)
                 return

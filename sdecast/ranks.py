@@ -1,14 +1,16 @@
 """The processes that `torchrun` starts. A plain run is one process, of rank 0."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from datetime import timedelta
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, distributed
 
 T = TypeVar("T")
+PATIENCE = timedelta(hours=24)  # One process may finish its share of a long job well before another.
 
 
 @contextmanager
@@ -19,7 +21,7 @@ def joined() -> Iterator[None]:
         return
     if torch.cuda.is_available():
         torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
-    distributed.init_process_group("cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo")
+    distributed.init_process_group("cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo", timeout=PATIENCE)
     try:
         yield
     finally:
@@ -46,6 +48,22 @@ def gathered(value: T) -> list[T]:
     values: list[Any] = [None] * count()
     distributed.all_gather_object(values, value)
     return values
+
+
+def on_first(task: Callable[[], T]) -> T:
+    """Run `task` in the first process alone. Every process gets its result, or raises its error."""
+    if count() == 1:
+        return task()
+    result, error = None, None
+    if rank() == 0:
+        try:
+            result = task()
+        except Exception as caught:
+            error = caught
+    shared, shared_error = gathered((result, error))[0]
+    if shared_error is not None:
+        raise error or shared_error
+    return cast(T, shared)
 
 
 def add_up(tensors: Sequence[Tensor]) -> None:

@@ -1,7 +1,6 @@
 """Ensembles from arrays: which noise each member gets, and how many are solved at once."""
 
 import hashlib
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -13,6 +12,7 @@ from tqdm import tqdm
 
 from ..nets.stepping import Stepping
 from ..times import HOUR, show_duration, show_time
+from .tiles import Tiling, indices
 
 if TYPE_CHECKING:
     from ..nets.dynamics import Dynamics
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 BATCH_CELLS = {"cpu": 2**15}
 ACCELERATOR_BATCH_CELLS = 2**20
 MOST_STEPS = 10**6
+DIVERGED = 1000  # standard deviations from the training climate, in any cell
 
 
 @dataclass(frozen=True)
@@ -53,17 +54,23 @@ def check_steps(leads: np.ndarray, stepping: Stepping) -> None:
         )
 
 
+def climate_spread(dynamics: "Dynamics") -> Tensor:
+    """Each channel's standard deviation over the training period and the whole grid, (channel,)."""
+    mean, std = dynamics.normaliser.climate_mean, dynamics.normaliser.climate_std
+    return (mean.var((-2, -1), correction=0) + std.square().mean((-2, -1))).sqrt()
+
+
 @torch.no_grad()
 def stream_batch(
     dynamics: "Dynamics", batch: Sequence[Member], leads: np.ndarray, seed: int, stepping: Stepping
 ) -> Iterator[Tensor]:
     """These members, solved together, at each of the distinct rising `leads`: (member, channel, y, x).
 
-    Values are in physical units, on the model's device. A member that is not finite raises FloatingPointError.
+    Values are in physical units, on the model's device. A member that diverges raises FloatingPointError.
     """
     check_steps(leads, stepping)
     states = np.stack([start.states[number % len(start.states)] for start, number in batch])
-    initial = torch.from_numpy(states).to(dynamics.normaliser.scale.device)
+    initial = torch.from_numpy(states).to(dynamics.device)
     later = leads[leads / HOUR > 0]
     if len(later) < len(leads):
         yield initial.clone()
@@ -71,24 +78,25 @@ def stream_batch(
         return
     times = np.array([start.time for start, _ in batch])
     seeds = [start.seed(seed, number) for start, number in batch]
+    climate, limits = dynamics.normaliser.climate_mean, DIVERGED * climate_spread(dynamics)
     for lead, fields in zip(later, dynamics.rollout(initial, times, later / HOUR, seeds, stepping), strict=True):
-        if not (finite := fields.isfinite().flatten(1).all(1)).all():
-            start, number = batch[finite.tolist().index(False)]
+        if not (sound := ((fields - climate).abs_().amax((-2, -1)) <= limits).all(1)).all():
+            start, number = batch[row := sound.tolist().index(False)]
             run = f" in trajectory {start.trajectory}" if start.trajectory else ""
+            far = f"over {DIVERGED:,} standard deviations from the training climate"
             raise FloatingPointError(
-                f"Member {number} of the forecast from {show_time(start.time)}{run} is not finite at lead "
-                f"{show_duration(lead)}. Try a shorter dt, or train for longer."
+                f"Member {number} of the forecast from {show_time(start.time)}{run} has diverged: it is "
+                f"{far if fields[row].isfinite().all() else 'not finite'} at lead {show_duration(lead)}. "
+                "Try a shorter dt, or train for longer."
             )
         yield fields
 
 
 def _batches(dynamics: "Dynamics", starts: Sequence[Start], members: int) -> Iterator[list[Member]]:
     """Every member of every start, in batches of nearly one size."""
-    total = len(starts) * members
-    count = math.ceil(total / batch_size(dynamics.normaliser.scale.device, starts[0].states.shape))
-    for index in range(count):
-        rows = range(total * index // count, total * (index + 1) // count)
-        yield [(starts[row // members], row % members) for row in rows]
+    size = batch_size(dynamics.device, starts[0].states.shape)
+    for some, numbers in Tiling.of((len(starts), members), size):
+        yield [(start, number) for start in starts[some] for number in indices(numbers)]
 
 
 def stream_ensembles(

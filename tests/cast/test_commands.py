@@ -1,20 +1,19 @@
-import csv
+"""What the commands share, and the forecast command."""
+
+import errno
 import shlex
 import subprocess
 import sys
+from dataclasses import dataclass, field
 from pathlib import Path
 
-import numpy as np
 import pytest
 import xarray as xr
-from matplotlib.image import imread
 
 import sdecast
-from sdecast import train
+from sdecast import cli
 from sdecast.__main__ import COMMANDS, main
 from sdecast.files import write_dataset
-
-SMALL = "--steps 1 --drift.widths [8] --posterior.widths [8] --steps-per-interval 2"
 
 
 def run(line):
@@ -22,123 +21,176 @@ def run(line):
 
 
 @pytest.fixture(autouse=True)
-def workspace(tmp_path, monkeypatch, model, weather):
+def in_a_new_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("SDECAST_DEBUG", raising=False)
+
+
+@pytest.fixture
+def workspace(model, weather):
     weather.to_netcdf("data.nc")
     sdecast.save(model, "model")
 
 
-@pytest.mark.parametrize("module", ["sdecast", *(f"sdecast.{name}" for name in COMMANDS)])
-def test_help_imports_no_heavy_library(module):
-    result = subprocess.run([sys.executable, "-X", "importtime", "-m", module, "-h"], capture_output=True, text=True)
-    imported = {line.split("|")[-1].strip() for line in result.stderr.splitlines()}
-    assert result.returncode == 0 and result.stdout.startswith("usage: sdecast")
-    assert "jsonargparse" in imported and not imported & {"torch", "xarray", "pandas", "lightning"}
+def test_help_imports_no_heavy_library():
+    script = f"""
+import contextlib, sys
+from sdecast.__main__ import main
+for line in [[], *([name] for name in {list(COMMANDS)})]:
+    with contextlib.suppress(SystemExit):
+        main([*line, "--help"])
+assert not {{"torch", "xarray", "pandas", "numpy", "lightning"}} & set(sys.modules)
+"""
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert result.returncode == 0 and result.stdout.count("usage: sdecast") == len(COMMANDS) + 1, result.stderr
 
 
-def test_flags_override_a_configuration_file():
-    Path("settings.yaml").write_text("test_from: 2021-01-08\nseed: 3\nbatch_size: 2\ndrift:\n  blocks: 2\n")
-    run(f"train --config settings.yaml --data data.nc --variables t850 --seed 4 --valid-from 2021-01-06 {SMALL}")
-    model = sdecast.load("runs/model")
-    assert (model.config.seed, model.config.batch_size, model.config.drift) == (4, 2, sdecast.Network((8,), 2))
-    assert (model.split.valid_from, model.split.test_from) == tuple(np.array(["2021-01-06", "2021-01-08"], "M8[ns]"))
-    assert model.layout.names == ["t850"]
+@dataclass
+class Shape:
+    widths: tuple[int, ...] = (8, 16)
+    blocks: int = 1
 
 
-@pytest.mark.parametrize("out", ["new/forecast.nc", "forecast.zarr"])
-def test_the_forecast_file_holds_the_python_forecast(model, weather, out):
-    for seed in 1, 2:
-        run(f"forecast model --data data.nc --init 2021-01-02 --leads 15min,1h --seed {seed} --out {out} --overwrite")
-    expected = model.forecast(weather.isel(time=[4]), "15min,1h", seed=2)
-    xr.testing.assert_identical(xr.load_dataset(out), expected)
+@dataclass
+class Settings:
+    """Args:
+    seed: Fixes 100% of the noise.
+    """
+
+    seed: int = 17
+    learning_rate: float = 0.01
+    test_from: str | None = None
+    minutes: float | None = 5
+    shape: Shape = field(default_factory=Shape)
 
 
-def test_evaluate_prints_and_writes_the_python_scores(model, weather, capsys):
-    run("evaluate model --data data.nc --leads 6h --members 2 --out model")
-    scores = sdecast.score(model, weather, "6h", members=2)
-    assert sdecast.score_table(scores) in capsys.readouterr().out
-    xr.testing.assert_allclose(xr.load_dataset("model/scores.nc"), scores)
-    rows = list(csv.DictReader(Path("model/scores.csv").read_text().splitlines()))
-    assert [float(row["crps"]) for row in rows] == pytest.approx(scores.crps.values.ravel())
-    assert (rows[0]["forecast"], rows[0]["channel"], rows[0]["lead_hours"]) == ("model", "z500", "6.0")
+def parse(line, content=None):
+    if content is not None:
+        Path("s.yaml").write_bytes(content if isinstance(content, bytes) else content.encode())
+    flags = {"--data": {"required": True}, "--overwrite": {}, "--config": {}} | cli.flags_of(Settings())
+    return cli.parse(cli.new_parser("try", None, flags), shlex.split(line))
 
 
-def test_names_and_units_stay_text(weather):
-    odd = weather.t850.assign_attrs(units="$\\oops{$").to_dataset(name="=1+1")
-    odd.to_zarr("odd.zarr", zarr_format=2)
-    run(f"train --data odd.zarr --out odd {SMALL}")
-    run("evaluate odd --data odd.zarr --members 2 --out odd")
-    assert Path("odd/scores.csv").read_text().splitlines()[1].startswith("model,'=1+1,$\\oops{$,")
+def test_only_the_given_settings_are_passed_on_but_help_shows_the_defaults(capsys):
+    assert parse("--data a --shape.blocks 2") == {"data": ["a"], "overwrite": False, "shape": {"blocks": 2}}
+    with pytest.raises(SystemExit):
+        parse("--help")
+    assert "Default: 17." in " ".join(capsys.readouterr().out.split())
 
 
-def test_the_demo_keeps_its_data_and_its_earlier_run(monkeypatch, capsys):
-    monkeypatch.setattr(train, "DEMO_SIMULATION", {"trajectories": 2, "days": 25, "spinup_days": 0, "size": 8})
-    run(f"train {SMALL}")
-    first = capsys.readouterr().out
-    kept = {file: file.read_bytes() for file in [train.DEMO_DATA, *Path("runs/demo").iterdir()]}
-    run(f"train {SMALL} --seed 1")
-    assert "Simulating" in first and "Simulating" not in capsys.readouterr().out
-    assert "theta[1] (K)" in first and "persistence" in first
-    assert kept == {file: file.read_bytes() for file in kept}
-    assert imread("runs/demo-2/forecast.png").std() > 0.1
+@pytest.mark.parametrize(
+    "line", ["--seed 4 --shape.widths [8] --config s.yaml", "--config s.yaml --seed 4 --shape.widths [8]"]
+)
+def test_flags_override_a_configuration_file_wherever_they_stand(line):
+    given = parse(line, "data: a\nseed: 3\nminutes: null\nlearning_rate:\nshape: {blocks: 2, widths: [4]}")
+    assert given == {
+        "data": ["a"],
+        "overwrite": False,
+        "seed": 4,
+        "minutes": None,
+        "shape": {"blocks": 2, "widths": (8,)},
+    }
 
 
-def test_a_model_of_one_simulation_is_scored_on_a_shorter_one(capsys):
-    run("simulate --out long.zarr --trajectories 1 --days 5 --spinup-days 0 --size 8")
-    run("simulate --out short.nc --trajectories 3 --days 0.125 --every 1h --spinup-days 0 --size 8 --seed 1")
-    run(f"train --data long.zarr --out sqg {SMALL}")
-    run("evaluate sqg --data short.nc --members 2 --out scores")
-    assert xr.load_dataset("scores/scores.nc").starts.values.tolist() == [9, 3]
-    assert "warning: Scoring starts" in capsys.readouterr().err
+CLEAN = "data: [é.nc, 'no']\noverwrite: true\nlearning_rate: 0.001\ntest_from: '2021-05-01'\nshape:\n  widths: [4, 8]\n"
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        CLEAN,
+        CLEAN.encode("utf-8-sig"),
+        CLEAN.replace("\n", "\r\n").encode("utf-16"),
+        CLEAN.replace("  ", "\t").replace(": ", ":\t"),
+        CLEAN.replace("_", "-").replace("0.001", "1e-3").replace("'", "").replace("true", "Yes"),
+        CLEAN.replace("shape:\n  widths: [4, 8]", "shape.widths: 4, 8  # small"),
+        CLEAN.replace("[4, 8]", "\n  - 4\n  - 8"),
+        '{\n\t"data":["\\u00e9.nc","no"],"overwrite":true,\n\t"learning_rate":1E-3,"test_from":"2021-05-01",'
+        '"shape":{"widths":[4,8]}}',
+    ],
+)
+def test_a_configuration_file_reads_the_same_however_it_was_saved(content):
+    expected = {"overwrite": True, "learning_rate": 0.001, "test_from": "2021-05-01", "shape": {"widths": (4, 8)}}
+    assert parse("--config s.yaml", content) == expected | {"data": ["é.nc", "no"]}
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("seed: 1\nlerning_rate: 1", "line 2: 'lerning_rate' is not a setting. Did you mean learning_rate?"),
+        ("test_from: a\ntest-from: b", "line 2: test-from is set twice"),
+        ("shape: {blocks: 1}\nshape.blocks: 2", "line 2: shape.blocks is set twice"),
+        ("shape:\nblocks: 2", "line 2: 'blocks' is not a setting. Did you mean shape.blocks?"),
+        ("shape: 3", "shape needs indented entries"),
+        ("seed:\n  minutes: 3", "Check the indentation"),
+        ("learning_rate: 0,01", "learning_rate is '0,01', but must be a number"),
+        ("seed: 1.5", "must be a whole number"),
+        ("seed:3", "a space after the colon"),
+        ("seed: 1\ndata: [a\nminutes: 2", "line 3 is not YAML or JSON"),
+        ("# café".encode("cp1252"), "Save it as UTF-8"),
+        pytest.param("#" * 2**21, "too long", id="long"),
+    ],
+)
+def test_a_faulty_configuration_file_is_refused_by_line_and_cause(content, message):
+    with pytest.raises(ValueError) as error:
+        parse("--data a --config s.yaml", content)
+    assert str(error.value).startswith("s.yaml") and message in str(error.value)
+
+
+def test_a_full_disk_is_named(capsys):
+    def command():
+        raise OSError(errno.ENOSPC, "No space left on device", "f.nc")
+
+    with pytest.raises(SystemExit):
+        cli.run(cli.new_parser("try", None, {}), command, [])
+    assert "The disk is full while writing f.nc" in capsys.readouterr().err
+
+
+def test_the_forecast_command_writes_the_python_forecast(workspace, model, weather):
+    Path("f.yaml").write_text("leads: [15min, 30min..1h]\ninit: 2021-01-02..2021-01-02T06\nmembers: 2\nout: f.nc")
+    run("forecast model --data data.nc --config f.yaml --seed 2")
+    xr.testing.assert_equal(xr.load_dataset("f.nc"), model.forecast(weather.isel(time=[4, 5]), "15min,30min,1h", 2, 2))
+    run("forecast model --data data.nc --leads 0h --keep --below t850=270 --out f.nc --overwrite")
+    (probability,) = xr.load_dataset("f.nc").values()
+    assert (probability.squeeze().values == (weather.t850[-1] < 270).values).all()
 
 
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("train --data absent.nc", "No such file or Zarr store: absent.nc"),
-        ("train --data data.nc --variables no 1e3", "'no' is missing"),
-        ("train --data data.nc --out model", "--overwrite"),
-        ("train --data data.nc --out . --overwrite", "holds other files"),
-        ("train --data data.nc --out data.nc/run", "not a writable folder"),
-        ("train --minutes -1", "minutes is -1"),
-        ("train --data data.nc --device cuda:99", "device 'cuda:99'"),
-        ("forecast absent --data data.nc --out f.nc", "not a model folder"),
-        ("forecast model --data data.nc --out f.csv", "must end in .nc"),
-        ("forecast model --data data.nc --out data.nc --overwrite", "one of the --data files"),
-        ("forecast model --data data.nc --out f.nc --init 2021-01-01T05", "nearest time is 2021-01-01T06:00"),
-        ("forecast model --data data.nc --out f.nc --leads 6", "with a unit"),
-        ("evaluate model --data data.nc --members 999999999", "would take"),
-        ("simulate --out data.nc", "already exists"),
+        ("absent --out f.nc", "not a model folder"),
+        ("model --out f.csv", "must end in .nc"),
+        ("model --out data.nc", "already exists"),
+        ("model --out data.nc --overwrite", "one of the --data files"),
+        ("model --out data.nc/f.nc", "not a writable folder"),
+        ("model --out f.nc --init 2021-01-01T05", "nearest time is 2021-01-01T06:00"),
+        ("model --out f.nc --leads 6", "with a unit"),
+        ("model --out f.nc --members 999999999", "999,999,999 members x 5 leads"),
+        ("model --out f.nc --above 273", "as in t2m=300"),
+        ("model --out f.nc --device cuda:99", "device 'cuda:99'"),
+        ("model --out f.nc --config absent.yaml", "absent.yaml"),
     ],
 )
-def test_a_mistake_gets_one_line_and_changes_no_file(line, message, capsys):
+def test_a_mistake_gets_one_line_and_changes_no_file(workspace, line, message, capsys):
     def files():
-        return {file: file.read_bytes() for file in Path().rglob("*") if file.is_file()}
+        return {file: file.is_file() and file.read_bytes() for file in Path().rglob("*")}
 
     before = files()
     with pytest.raises(SystemExit) as stop:
-        run(line)
+        run(f"forecast {line} --data data.nc")
     (error,) = capsys.readouterr().err.splitlines()
     assert stop.value.code == 1 and message in error
-    assert files() == before and not list(Path().glob("runs/*"))
+    assert files() == before
 
 
 def test_a_failed_write_leaves_the_old_file_and_no_litter(weather, monkeypatch):
     def fill_the_disk(self, path):
         path.write_bytes(b"half")
-        raise OSError("No space left on device")
+        raise RuntimeError("NetCDF: HDF error")
 
+    weather.to_netcdf("data.nc")
     monkeypatch.setattr(xr.Dataset, "to_netcdf", fill_the_disk)
-    with pytest.raises(OSError, match="No space"):
+    with pytest.raises(OSError, match=r"disk may be full|No space"):
         write_dataset(weather + 1, Path("data.nc"), overwrite=True)
     xr.testing.assert_equal(xr.load_dataset("data.nc"), weather)
-    assert sorted(file.name for file in Path().iterdir()) == ["data.nc", "model"]
-
-
-def test_a_short_run_on_real_analyses_beats_persistence(real_data):
-    data = sdecast.open_data(real_data / "gfs/gfs_z500_t850_6h_5.625deg.nc").sel(time=slice(None, "2021-04-30"))
-    networks = {"drift": sdecast.Network((16,)), "posterior": sdecast.Network((8,))}
-    model = sdecast.fit(data, steps=150, batch_size=2, steps_per_interval=6, **networks)
-    rmse = sdecast.score(model, data, "6h", members=4, max_starts=6).rmse
-    assert (rmse.sel(forecast="model") < 0.9 * rmse.sel(forecast="persistence")).all()
+    assert [file.name for file in Path().iterdir()] == ["data.nc"]

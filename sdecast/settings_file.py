@@ -1,0 +1,78 @@
+"""A command's settings in a YAML or JSON file. Each value is read as the text that its flag would be given."""
+
+import difflib
+import json
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import yaml
+
+MOST_BYTES = 2**20
+_NULLS = ("", "~", "null", "none")
+
+
+@dataclass(frozen=True)
+class Setting:
+    """`value` is None if the entry was left empty. `where` names the file, the line and the key."""
+
+    value: str | list[str] | None
+    where: str
+
+
+def read_settings(path: Path, flags: Collection[str]) -> dict[str, Setting]:
+    """The file's entries by flag. Keys may have dashes or underscores, and be nested or dotted."""
+    with path.expanduser().open("rb") as file:
+        content = file.read(MOST_BYTES + 1)
+    if len(content) > MOST_BYTES:
+        raise ValueError(f"{path} is over {MOST_BYTES:,} bytes, which is too long for a configuration file.")
+    try:
+        root = yaml.compose(content.decode(json.detect_encoding(content)).expandtabs(), yaml.BaseLoader)
+    except UnicodeDecodeError:
+        raise ValueError(f"{path} is not Unicode text. Save it as UTF-8.") from None
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise ValueError(
+            f"{path}{line} is not YAML or JSON: {' '.join(filter(None, [error.context, error.problem]))}."
+        ) from None
+    except (yaml.YAMLError, RecursionError) as error:
+        raise ValueError(f"{path} is not YAML or JSON: {str(error).splitlines()[0]}.") from None
+    if root is None:
+        return {}
+    if not isinstance(root, yaml.MappingNode):
+        raise ValueError(f"{path} must hold entries such as 'seed: 3', with a space after the colon.")
+    settings: dict[str, Setting] = {}
+    for flag, setting in _entries(root, "", path, flags):
+        if flag in settings:
+            raise ValueError(f"{setting.where} is set twice. Keep one.")
+        settings[flag] = setting
+    return settings
+
+
+def _entries(
+    mapping: yaml.MappingNode, prefix: str, path: Path, flags: Collection[str]
+) -> Iterator[tuple[str, Setting]]:
+    for key, node in mapping.value:
+        place = f"{path}, line {key.start_mark.line + 1}"
+        if not isinstance(key, yaml.ScalarNode):
+            raise ValueError(f"{place}: a setting's name must be plain text.")
+        name = prefix + key.value.strip().removeprefix("--")
+        flag, where = "--" + name.lower().replace("_", "-"), f"{place}: {name}"
+        if flag in flags:
+            yield flag, Setting(_value(node, where), where)
+        elif not (inner := [other for other in flags if other.startswith(f"{flag}.")]):
+            close = difflib.get_close_matches(flag, flags, 1)
+            hint = f"Did you mean {close[0][2:].replace('-', '_')}?" if close else "--help lists them."
+            raise ValueError(f"{place}: {name!r} is not a setting. {hint}")
+        elif isinstance(node, yaml.MappingNode):
+            yield from _entries(node, f"{name}.", path, flags)
+        elif _value(node, where) is not None:
+            raise ValueError(f"{where} needs indented entries under it, such as {inner[0].rpartition('.')[2]}.")
+
+
+def _value(node: yaml.Node, where: str) -> str | list[str] | None:
+    if isinstance(node, yaml.ScalarNode):
+        return None if not node.style and node.value.lower() in _NULLS else node.value.strip()
+    if isinstance(node, yaml.SequenceNode) and all(isinstance(item, yaml.ScalarNode) for item in node.value):
+        return [item.value.strip() for item in node.value]
+    raise ValueError(f"{where} takes a value or a list of values, but has entries under it. Check the indentation.")
