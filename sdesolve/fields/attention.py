@@ -10,7 +10,7 @@ from .dispatch import CHANNEL_MULTIPLE, field_kernels_apply
 
 
 def attend(projected: Tensor) -> Tensor:
-    """One head of self-attention. The thirds of the channels of (batch, channels, y, x) are queries, keys and values."""
+    """One head of self-attention. In (batch, channels, y, x), the channels' thirds are queries, keys and values."""
     _, channels, ny, nx = projected.shape
     if channels % 3:
         raise ValueError(f"projected has {channels} channels, but queries, keys and values need a multiple of 3.")

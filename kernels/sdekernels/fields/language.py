@@ -69,6 +69,19 @@ class Pointer:
         """One number in every lane."""
         return Number(self.k, self.k.builder.splat(self.k.builder.load((self + offset).value)))
 
+    def strided(self, stride: Number) -> Callable[[int], Number]:
+        return lambda index: self[index * stride]
+
+    def every(self, stride: Number) -> Number:
+        """The vector of the numbers `stride` apart."""
+        b, vector = self.k.builder, self.k.vector(0).value
+        for lane in range(self.k.lanes):
+            vector = b.insert_element(vector, b.load((self + lane * stride).value), I64(lane))
+        return Number(self.k, vector)
+
+    def prefetch(self) -> None:
+        self.k.builder.prefetch(self.value)
+
     def put(self, offset: Number | int, vector: Number | float) -> None:
         """Store the first lane alone."""
         b = self.k.builder

@@ -6,7 +6,6 @@ the edge of the grid, or from a row of zeros, so no padded copy is made. Channel
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
@@ -21,8 +20,8 @@ if TYPE_CHECKING:
     from .language import Number, Pointer, Writer
 
 A, B = math.sqrt(0.5), math.sqrt(2)
-"""The interpolation points are 0, +-A, +-B and infinity. Points this close to 1 keep the rounding errors small."""
-GROUP, GRADIENT_GROUP = 12, 32
+"""The interpolation points are 0, +-A, +-B and infinity, with A B = 1. Points this close to 1 keep the rounding errors small."""
+GROUP, GRADIENT_GROUP = 12, 16
 """Tiles that are transformed together. A group and the transformed weights share the L2 cache."""
 POINTS = 36
 SKEW = 16  # floats between the points' matrices, which would otherwise all fall in one cache set
@@ -49,13 +48,16 @@ def _from_points_adjoint(y: Sequence[Number]) -> list[Number]:
     return [y[0], *(even + sign * p * odd for even, odd, p in pairs for sign in (1, -1)), y[3]]
 
 
-@functools.cache
-def _weights_to_points() -> Tensor:
-    """(36, 9)."""
-    points = 0, A, -A, B, -B
-    rows = [[p**n / math.prod(p - q for q in points if q != p) for n in range(3)] for p in points]
-    one_axis = torch.tensor([*rows, [0, 0, 1]], dtype=torch.float64, device="cpu")
-    return torch.kron(one_axis, one_axis).float()
+def _taps_to_points(g: Sequence[Number]) -> list[Number]:
+    pairs = [(g[0] + p * p * g[2], p, 1 / (2 * p * p * (p * p - q * q))) for p, q in ((A, B), (B, A))]
+    return [g[0], *((even + sign * p * g[1]) * scale for even, p, scale in pairs for sign in (1, -1)), g[2]]
+
+
+def _taps_to_points_adjoint(m: Sequence[Number]) -> list[Number]:
+    a, b = (1 / (2 * p * p * (p * p - q * q)) for p, q in ((A, B), (B, A)))
+    a_even, b_even = a * (m[1] + m[2]), b * (m[3] + m[4])
+    odd = a * A * (m[1] - m[2]) + b * B * (m[3] - m[4])
+    return [m[0] + a_even + b_even, odd, m[5] + A * A * a_even + B * B * b_even]
 
 
 def _both_axes(
@@ -66,16 +68,24 @@ def _both_axes(
     return [value for row in zip(*columns, strict=True) for value in transform(row)]
 
 
+def _prefetch_next_tile(cells: list[Pointer], channel: Number, channels: Number) -> None:
+    """A tile has more streams than the CPU can follow. This gains up to a sixth."""
+    for cell in cells:
+        (cell + (channel + 4 * channels)).prefetch()
+
+
 class _Tiles:
     """Finds the cells of a tile. Tiles are numbered through the whole batch."""
 
-    def __init__(self, k: Writer, group: int) -> None:
+    def __init__(self, k: Writer, group: int, in_place: bool) -> None:
+        """`in_place` puts each point's outputs where the inputs of the point before were, and so still in cache."""
         self.k = k
         self.count, self.ny, self.nx, self.wrap_y, self.wrap_x, self.inputs, self.outputs = k.integers(7)
-        self.input_stride, self.output_stride = (group * n + SKEW for n in (self.inputs, self.outputs))
-        self.input_points = k.remaining_scratch()
-        self.output_points = self.input_points + POINTS * self.input_stride
-        self.zeros = self.output_points + POINTS * self.output_stride
+        widest = k.where(self.inputs < self.outputs, self.outputs, self.inputs)
+        self.stride = group * (widest if in_place else self.inputs + self.outputs) + SKEW
+        self.output_points = k.remaining_scratch()
+        self.input_points = self.output_points + (self.stride if in_place else group * self.outputs)
+        self.zeros = self.output_points + (POINTS + 1) * self.stride
         self.unused = self.zeros + (self.inputs + self.outputs)
         for i in k.range(self.inputs + self.outputs, k.lanes):
             self.zeros[i] = 0
@@ -102,23 +112,44 @@ class _Tiles:
 
     def gather(self, field: Pointer, first: Number, count: Number, inputs: bool) -> None:
         """Transform a group of tiles: the convolution's inputs, or else the gradient for its outputs."""
-        channels, points, stride, transform, n = (
-            (self.inputs, self.input_points, self.input_stride, _to_points, 6)
+        channels, points, transform, n = (
+            (self.inputs, self.input_points, _to_points, 6)
             if inputs
-            else (self.outputs, self.output_points, self.output_stride, _from_points_adjoint, 4)
+            else (self.outputs, self.output_points, _from_points_adjoint, 4)
         )
         for t in self.k.range(count):
             cells = self.cells(first + t, field, channels, self.zeros, halo=inputs)
             for c in self.k.range(channels, self.k.lanes):
+                _prefetch_next_tile([cell for i, cell in enumerate(cells) if i % n >= n - 4], c, channels)
                 for p, value in enumerate(_both_axes(transform, n, lambda i: cells[i][c])):  # noqa: B023
-                    points[p * stride + t * channels + c] = value
+                    points[p * self.stride + t * channels + c] = value
 
     def matrices(self, point: Number) -> tuple[Pointer, Pointer]:
-        return self.input_points + point * self.input_stride, self.output_points + point * self.output_stride
+        return self.input_points + point * self.stride, self.output_points + point * self.stride
+
+
+def _write_weights(k: Writer) -> None:
+    """From (outputs, inputs, 3, 3) with any strides, to (36, inputs, outputs)."""
+    (weight, points), (outputs, inputs, by_output, by_input, by_row, by_column) = k.pointers(2), k.integers(6)
+    for i in k.items():
+        for o in k.range(outputs, k.lanes):
+            taps = weight + (o * by_output + i * by_input)
+            square = [(taps + (y * by_row + x * by_column)).every(by_output) for y in range(3) for x in range(3)]
+            for p, value in enumerate(_both_axes(_taps_to_points, 3, square.__getitem__)):
+                points[p * (inputs * outputs + SKEW) + i * outputs + o] = value
+
+
+def _write_weights_adjoint(k: Writer) -> None:
+    """From (36, inputs, outputs) to (3, 3, inputs, outputs)."""
+    (points, taps), (pairs,) = k.pointers(2), k.integers(1)
+    for _ in k.items():
+        for i in k.range(pairs, k.lanes):
+            for tap, value in enumerate(_both_axes(_taps_to_points_adjoint, 6, (points + i).strided(pairs + SKEW))):
+                taps[tap * pairs + i] = value
 
 
 def _write_convolution(k: Writer, rows: int, vectors: int, add: bool) -> None:
-    (x, weights, bias, residual, out), tiles = k.pointers(5), _Tiles(k, GROUP)
+    (x, weights, bias, residual, out), tiles = k.pointers(5), _Tiles(k, GROUP, in_place=True)
     inputs, outputs = tiles.inputs, tiles.outputs
     for item in k.items():
         first = item * GROUP
@@ -127,20 +158,26 @@ def _write_convolution(k: Writer, rows: int, vectors: int, add: bool) -> None:
         for point in k.range(POINTS):
             source, target = tiles.matrices(point)
             multiply_into(
-                k, (rows, vectors), (count, outputs, inputs), target, source, weights + point * inputs * outputs
+                k,
+                (rows, vectors),
+                (count, outputs, inputs),
+                target,
+                source,
+                weights + point * (inputs * outputs + SKEW),
             )
         for t in k.range(count):
             cells = tiles.cells(first + t, out, outputs, tiles.unused, halo=False)
             others = tiles.cells(first + t, residual, outputs, tiles.zeros, halo=False) if add else []
             for c in k.range(outputs, k.lanes):
+                _prefetch_next_tile(cells + others, c, outputs)
                 corner, shift = tiles.output_points + (t * outputs + c), bias[c]
-                for i, value in enumerate(_both_axes(_from_points, 6, lambda p: corner[p * tiles.output_stride])):  # noqa: B023
+                for i, value in enumerate(_both_axes(_from_points, 6, corner.strided(tiles.stride))):
                     cells[i][c] = value + shift + others[i][c] if add else value + shift
 
 
 def _write_weight_gradient(k: Writer, vectors: int) -> None:
     """Each item sums its own share of the tiles, so that the result does not depend on which worker is quicker."""
-    (x, seed, sums), (share,), tiles = k.pointers(3), k.integers(1), _Tiles(k, GRADIENT_GROUP)
+    (x, seed, sums), (share,), tiles = k.pointers(3), k.integers(1), _Tiles(k, GRADIENT_GROUP, in_place=False)
     inputs, outputs = tiles.inputs, tiles.outputs
     for item in k.items():
         mine = k.minimum(tiles.count - item * share, share)
@@ -149,7 +186,7 @@ def _write_weight_gradient(k: Writer, vectors: int) -> None:
             tiles.gather(x, first, count, inputs=True)
             tiles.gather(seed, first, count, inputs=False)
             for point in k.range(POINTS):
-                target = sums + (item * POINTS + point) * inputs * outputs
+                target = sums + (item * POINTS + point) * (inputs * outputs + SKEW)
                 add_outer(k, vectors, (inputs, outputs, count), target, *tiles.matrices(point))
 
 
@@ -159,14 +196,15 @@ def _geometry(x: Tensor, outputs: int, periodic: tuple[bool, bool]) -> tuple[int
 
 
 def _scratch(group: int, inputs: int, outputs: int) -> int:
-    return (POINTS * group + 2) * (inputs + outputs) + 2 * POINTS * SKEW
+    return (POINTS + 2) * (group * (inputs + outputs) + SKEW)
 
 
 def convolve(x: Tensor, weight: Tensor, bias: Tensor, residual: Tensor | None, periodic: tuple[bool, bool]) -> Tensor:
     outputs, inputs = weight.shape[:2]
     out, geometry = new_field(x, outputs), _geometry(x, outputs, periodic)
-    points = _weights_to_points() @ weight.permute(2, 3, 1, 0).reshape(9, -1)
-    launch = routine(_write_convolution, *blocking(outputs, inputs), residual is not None)
+    (lanes, *block), points = blocking(outputs, inputs), x.new_empty(POINTS, inputs * outputs + SKEW)
+    routine(_write_weights, lanes)(inputs, weight.resolve_neg(), points, outputs, inputs, *weight.stride())
+    launch = routine(_write_convolution, lanes, *block, residual is not None)
     arrays = channels_last(x), points, dense(bias), 0 if residual is None else channels_last(residual), out
     launch(-(-geometry[0] // GROUP), *arrays, *geometry, scratch=_scratch(GROUP, inputs, outputs))
     return out
@@ -176,7 +214,9 @@ def weight_gradient(x: Tensor, seed: Tensor, periodic: tuple[bool, bool]) -> Ten
     inputs, outputs = x.shape[1], seed.shape[1]
     geometry, (lanes, _, vectors) = _geometry(x, outputs, periodic), blocking(outputs, inputs)
     share = -(-geometry[0] // torch.get_num_threads())
-    sums = x.new_zeros(-(-geometry[0] // share), POINTS, inputs * outputs)
+    sums = x.new_zeros(-(-geometry[0] // share), POINTS, inputs * outputs + SKEW)
     arrays, scratch = (channels_last(x), channels_last(seed), sums), _scratch(GRADIENT_GROUP, inputs, outputs)
     routine(_write_weight_gradient, lanes, vectors)(len(sums), *arrays, share, *geometry, scratch=scratch)
-    return (_weights_to_points().T @ sum(sums[1:], sums[0])).view(3, 3, inputs, outputs).permute(3, 2, 0, 1)
+    taps = x.new_empty(3, 3, inputs, outputs)
+    routine(_write_weights_adjoint, lanes)(1, sum(sums[1:], sums[0]), taps, inputs * outputs)
+    return taps.permute(3, 2, 0, 1)
