@@ -3,10 +3,12 @@
 from collections.abc import Hashable
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 
-from ..times import show_time
+from ..times import show_span, show_time
 from .grid import find_name, horizontal_dims
+from .lazy import as_slice
 
 TIME = ("time", "valid_time")
 RUNS = ("trajectory", "number")
@@ -41,6 +43,27 @@ def times_of(data: xr.Dataset) -> np.ndarray:
         more = f" and {len(twice) - 3} more" if len(twice) > 3 else ""
         raise ValueError(f"Duplicate times: {', '.join(map(show_time, twice[:3]))}{more}. Keep one of each.")
     return times.astype("M8[ns]")
+
+
+def at_times(data: xr.Dataset, times: np.ndarray) -> xr.Dataset:
+    """The data at exactly these times, still lazy if they were."""
+    name, stored = time_name(data), times_of(data)
+    indices = pd.Index(stored).get_indexer(times)
+    if (indices < 0).any():
+        missing = times[indices < 0][0]
+        raise ValueError(
+            f"The data have no state at {show_time(missing)}. They run from {show_span(stored)}, and the nearest "
+            f"time is {show_time(stored[np.abs(stored - missing).argmin()])}."
+        )
+    return data.isel({name: as_slice(indices)}) if name in data.dims else data
+
+
+def spread_evenly(count: int, most: int) -> np.ndarray:
+    """Up to `most` rising indices below `count`, from 0 on.
+
+    They follow the golden ratio, since a fixed stride could land on one hour of the day every time.
+    """
+    return np.sort(np.argsort(np.arange(count) * (5**0.5 - 1) / 2 % 1)[:most])
 
 
 def fields_of(data: xr.Dataset) -> dict[str, xr.DataArray]:

@@ -2,21 +2,24 @@
 
 import base64
 import hashlib
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import xarray as xr
 
 from ..times import parse_time, show_time
-from .layout import Layout, times_of
-from .series import Series, at_times, spread_evenly
+from .axes import at_times, spread_evenly, times_of
+from .layout import Layout
+
+if TYPE_CHECKING:
+    from .series import Series
 
 POINTS, RUNS, STATES = 16, 64, 48  # the values kept of each state, the most runs, and the states to aim for
 ALIKE = 0.5  # standard deviations: two analyses of one day are far closer, and unrelated states lie 1.4 apart
 COMPARED = 3  # times
 
 
-def fingerprint(series: Series) -> dict[str, Any]:
+def fingerprint(series: "Series") -> dict[str, Any]:
     """A checksum of the times and states (of a sample, if they are many), and a few values of a few states."""
     digest = hashlib.sha256(series.times.astype("M8[ns]").tobytes() + str(series.runs).encode())
     for block in series.sample():

@@ -2,7 +2,6 @@
 
 import glob
 import tempfile
-
 import zipfile
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
@@ -107,7 +106,7 @@ def _open(file: File, engine: str, **options: Any) -> xr.Dataset:
     except (OSError, ValueError, KeyError) as error:
         raise ValueError(f"{file} cannot be read as NetCDF or Zarr; it may be cut short or damaged: {error}") from error
     store.check_version(data, file)
-    return data
+    return store.in_order(data) if engine == "zarr" else data
 
 
 def _open_url(url: str) -> xr.Dataset:

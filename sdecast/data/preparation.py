@@ -20,17 +20,16 @@ from tqdm import tqdm
 from ..files import ZARR_MARKERS, check_output, check_room, flush, new_file
 from ..sizes import require_memory
 from ..times import Duration, Time, parse_time, show_span
-from .axes import RUNS, fields_of, times_of
+from .axes import RUNS, at_times, fields_of, times_of
 from .grid import Grid
 from .layout import Layout
 from .names import OWN_LEVELS, levels_of, split_names
 from .opening import File, Paths, find_files, naming, open_parts
 from .reader import BLOCK, Reader
 from .regrid import Regridder, regular_grid
-from .series import at_times
 from .sources import open_data, thin
 from .static import Static, read_static, static_of
-from .store import FORMAT, PROGRESS, VERSION
+from .store import FORMAT, ORDER, PROGRESS, VERSION
 
 CHUNK = 4_000_000  # bytes: 14 GB make 3,500 files, and other programs still get one state in milliseconds
 
@@ -60,7 +59,8 @@ def prepare_data(
 ) -> xr.Dataset:
     """Check weather data, copy them into a Zarr store that is made for training, and open it.
 
-    If a call is interrupted, the same call finishes its work.
+    If a call is interrupted, the same call finishes its work. With a Dataset, which may have changed unseen, it
+    starts again.
 
     Args:
         source: What `open_data` takes, or a Dataset.
@@ -102,7 +102,7 @@ def prepare_data(
     largest = 4 * max(math.prod(array.sizes.values()) for array in arrays)
     length = max(1, min(CHUNK // largest, BLOCK // state, len(reader.times)))
     blocks = list(itertools.product(range(math.prod(reader.runs)), range(0, len(reader.times), length)))
-    plan = _digest(frame, arrays, length, reader, files)
+    plan = _digest(frame, arrays, length, reader, files) if files else ""
     partial = out.with_name(f".{out.name}.partial")
     done = _finished_blocks(partial, plan, overwrite)
     check_room(out, (len(blocks) - done) * length * state, str(out), "Keep fewer times or variables, or regrid.")
@@ -154,7 +154,7 @@ def _describe(data: xr.Dataset, layout: Layout, static: Static) -> tuple[xr.Data
     frame = xr.Dataset(
         {name: (tuple(plane), values) for name, values in zip(*static, strict=True)},
         runs | {"time": times_of(data)} | plane,
-        data.attrs | {FORMAT: VERSION},
+        data.attrs | {FORMAT: VERSION, ORDER: [*layout.names, *static[0]]},
     )
     fields, arrays, first = fields_of(data), [], 0
     for variable in layout.variables:
@@ -196,12 +196,14 @@ def _digest(frame: xr.Dataset, arrays: list[_Array], length: int, reader: Reader
 
 def _finished_blocks(partial: Path, plan: str, overwrite: bool) -> int:
     record = json.loads((partial / PROGRESS).read_bytes()) if (partial / PROGRESS).exists() else {"done": 0}
-    if record["done"] and record["plan"] != plan and not overwrite:
+    if not record["done"] or not record["plan"]:
+        return 0
+    if record["plan"] != plan and not overwrite:
         raise FileExistsError(
             f"{partial} is a half-written store of other data or settings. "
             "Repeat the command that began it, or pass --overwrite to start again."
         )
-    return record["done"] if record.get("plan") == plan else 0
+    return record["done"] if record["plan"] == plan else 0
 
 
 def _record(partial: Path, plan: str, done: int) -> None:

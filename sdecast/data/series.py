@@ -7,13 +7,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-import pandas as pd
 import xarray as xr
 
 from ..times import Time, commonest_step, parse_time, show_duration, show_span, show_time
-from .axes import RUNS, time_name, times_of
+from .axes import RUNS, at_times, spread_evenly
+from .fingerprint import fingerprint
 from .layout import Layout
-from .lazy import as_slice
 
 HELD_OUT = 0.1
 IN_MEMORY = 500_000_000  # bytes
@@ -124,8 +123,6 @@ class Series:
 
     def fingerprint(self) -> dict[str, Any]:
         """A small record for JSON. It is equal for equal data, and `fingerprint.overlap` looks for it in others."""
-        from .fingerprint import fingerprint
-
         return fingerprint(self)
 
     # OLD-BEGIN
@@ -140,19 +137,6 @@ class Series:
         return self.windows(interval, 1, period)
 
     # OLD-END
-
-
-def at_times(data: xr.Dataset, times: np.ndarray) -> xr.Dataset:
-    """The data at exactly these times, still lazy if they were."""
-    name, stored = time_name(data), times_of(data)
-    indices = pd.Index(stored).get_indexer(times)
-    if (indices < 0).any():
-        missing = times[indices < 0][0]
-        raise ValueError(
-            f"The data have no state at {show_time(missing)}. They run from {show_span(stored)}, and the nearest "
-            f"time is {show_time(stored[np.abs(stored - missing).argmin()])}."
-        )
-    return data.isel({name: as_slice(indices)}) if name in data.dims else data
 
 
 def statistics(series: Series, windows: np.ndarray, layout: Layout) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -187,11 +171,3 @@ def typical_change(series: Series, pairs: np.ndarray, layout: Layout) -> np.ndar
 
 
 # OLD-END
-
-
-def spread_evenly(count: int, most: int) -> np.ndarray:
-    """Up to `most` rising indices below `count`, from 0 on.
-
-    They follow the golden ratio, since a fixed stride could land on one hour of the day every time.
-    """
-    return np.sort(np.argsort(np.arange(count) * (5**0.5 - 1) / 2 % 1)[:most])

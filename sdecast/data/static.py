@@ -65,7 +65,7 @@ def _timeless(data: xr.Dataset) -> xr.Dataset:
 
 
 def _aligned(fields: dict[str, xr.DataArray], grid: Grid, regrid: bool) -> dict[str, np.ndarray]:
-    """The fields' values on `grid`, without those that tell a model nothing: uniform ones, and copies of coordinates."""
+    """The values on `grid`, without fields that tell a model nothing: uniform ones, and copies of coordinates."""
     found = {}
     for name, field in fields.items():
         own = Grid.of(field, None if grid.spherical else grid.periodic[0]) if regrid else grid

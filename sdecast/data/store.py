@@ -12,6 +12,7 @@ from .axes import RUNS
 from .lazy import Indices, as_slice, lazy, stretches
 
 FORMAT, VERSION = "sdecast_store_version", 1  # a global attribute, and its value
+ORDER = "sdecast_variables"  # the global attribute that lists the variables and static fields in order
 PROGRESS = ".sdecast-progress.json"  # present until the store is whole
 _RAW = {"compressor": None, "filters": None, "order": "C", "dtype": "<f4", "dimension_separator": "."}
 
@@ -28,6 +29,12 @@ def check_finished(folder: Path) -> None:
 def check_version(data: xr.Dataset, name: Path | str) -> None:
     if (version := data.attrs.get(FORMAT, VERSION)) != VERSION:
         raise ValueError(f"{name} is a prepared store of version {version}, and this sdecast reads version {VERSION}.")
+
+
+def in_order(data: xr.Dataset) -> xr.Dataset:
+    """A Zarr store's variables as they were prepared, or else by name. Zarr's own order changes from call to call."""
+    names = dict.fromkeys([*data.attrs.get(ORDER, ()), *sorted(map(str, data.data_vars))])
+    return xr.Dataset({name: data.variables[name] for name in names if name in data.data_vars}, data.coords, data.attrs)
 
 
 def with_direct_reads(data: xr.Dataset, folder: Path) -> xr.Dataset:
