@@ -6,7 +6,7 @@ import os
 import sys
 import warnings
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import fields, is_dataclass
 from pathlib import Path
 from typing import Any, get_args, get_origin
@@ -113,6 +113,9 @@ def _typed(setting: Setting, options: dict[str, Any]) -> Any:
         value = f"[{', '.join(items)}]"
     else:
         value = ",".join(items)
+        with suppress(ValueError):  # Whole numbers are also typed as 1e4 or 3.0.
+            if kind in (int, int | None) and (number := float(value)).is_integer() and abs(number) < 2**53:
+                value = int(number)
     reader = ArgumentParser(exit_on_error=False)
     reader.add_argument("--value", type=kind, **{key: options[key] for key in ("nargs", "choices") if key in options})
     try:

@@ -22,17 +22,17 @@ def forecast(
     from . import load, open_data, ranks, write_forecast
     from .data.layout import times_of
     from .data.series import at_times
-    from .data.sources import expand
+    from .data.opening import expand
     from .files import check_dataset_output
     from .forecasting.schedule import parse_inits
     from .times import show_span
 
     out = out.expanduser()
     check_dataset_output(out, settings["overwrite"] or settings["resume"])
-    files = [file for path in data for file in expand(path) if isinstance(file, Path)]
+    loaded = load(model, device)
+    files = [file for path in data for file in expand(path, loaded.layout.names) if isinstance(file, Path)]
     if out.exists() and any(out.samefile(file) for file in files):
         raise ValueError(f"{out} is one of the --data files. Choose another name for the forecast.")
-    loaded = load(model, device)
     dataset = open_data(data, loaded.layout.names, keep_names=True)
     available = times_of(dataset)
     times = parse_inits(init, available) if init else available[[available.argmax()]]

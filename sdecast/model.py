@@ -123,17 +123,15 @@ class Model:
     def _check_plausible(self, starts: list[Start], initial: xr.Dataset) -> None:
         """Catch values in another unit, which attributes cannot do if they are absent or wrong."""
         mean, spread = self.climate()[0].double().numpy(), climate_spread(self.dynamics).cpu().numpy()
-        owners = [variable for variable in self.layout.variables for _ in variable.channels]
         for start in starts:
             distances = np.sqrt(np.square(start.states - mean).mean((-2, -1)).max(0)) / spread
             if distances[worst := distances.argmax()] > IMPLAUSIBLE:
-                variable = owners[worst]
                 message = (
-                    f"{variable.name!r} at {show_time(start.time)} lies {distances[worst]:.0f} standard deviations "
-                    f"from the training data: its mean is {start.states[:, worst].mean():.4g}, and theirs "
+                    f"{self.layout.channels[worst]!r} at {show_time(start.time)} lies {distances[worst]:.0f} standard "
+                    f"deviations from the training data: its mean is {start.states[:, worst].mean():.4g}, and theirs "
                     f"{mean[worst].mean():.4g}. Check its unit."
                 )
-                if not (variable.units and initial[variable.name].attrs.get("units")):
+                if not (self.layout.units[worst] and self.layout.units_in(initial)[worst]):
                     raise ValueError(message)
                 warnings.warn(message, stacklevel=6)
                 return

@@ -27,14 +27,14 @@ def read_settings(path: Path, flags: Collection[str]) -> dict[str, Setting]:
     if len(content) > MOST_BYTES:
         raise ValueError(f"{path} is over {MOST_BYTES:,} bytes, which is too long for a configuration file.")
     try:
-        root = yaml.compose(content.decode(json.detect_encoding(content)).expandtabs(), yaml.BaseLoader)
+        text = content.decode(json.detect_encoding(content))
+        root = yaml.compose(text.expandtabs(2).replace("\N{NO-BREAK SPACE}", " "), yaml.BaseLoader)
     except UnicodeDecodeError:
         raise ValueError(f"{path} is not Unicode text. Save it as UTF-8.") from None
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise ValueError(
-            f"{path}{line} is not YAML or JSON: {' '.join(filter(None, [error.context, error.problem]))}."
-        ) from None
+        hint = " Indent with spaces alone, or tabs alone." if "\n\t" in text and "\n " in text else ""
+        raise ValueError(f"{path}{line} is not YAML or JSON: {error.problem}.{hint}") from None
     except (yaml.YAMLError, RecursionError) as error:
         raise ValueError(f"{path} is not YAML or JSON: {str(error).splitlines()[0]}.") from None
     if root is None:

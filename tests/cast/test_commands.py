@@ -102,6 +102,7 @@ CLEAN = "data: [é.nc, 'no']\noverwrite: true\nlearning_rate: 0.001\ntest_from: 
         CLEAN.encode("utf-8-sig"),
         CLEAN.replace("\n", "\r\n").encode("utf-16"),
         CLEAN.replace("  ", "\t").replace(": ", ":\t"),
+        CLEAN.replace(": ", ":\N{NO-BREAK SPACE}"),
         CLEAN.replace("_", "-").replace("0.001", "1e-3").replace("'", "").replace("true", "Yes"),
         CLEAN.replace("shape:\n  widths: [4, 8]", "shape.widths: 4, 8  # small"),
         CLEAN.replace("[4, 8]", "\n  - 4\n  - 8"),
@@ -112,6 +113,11 @@ CLEAN = "data: [é.nc, 'no']\noverwrite: true\nlearning_rate: 0.001\ntest_from: 
 def test_a_configuration_file_reads_the_same_however_it_was_saved(content):
     expected = {"overwrite": True, "learning_rate": 0.001, "test_from": "2021-05-01", "shape": {"widths": (4, 8)}}
     assert parse("--config s.yaml", content) == expected | {"data": ["é.nc", "no"]}
+
+
+@pytest.mark.parametrize(("text", "seed"), [("1e4", 10_000), ("3.0", 3), (f"{2**62 + 1}", 2**62 + 1)])
+def test_a_whole_number_may_be_typed_in_any_way(text, seed):
+    assert parse("--data a --config s.yaml", f"seed: {text}")["seed"] == seed
 
 
 @pytest.mark.parametrize(

@@ -81,6 +81,18 @@ def test_running_statistics_are_those_of_the_members(weather, write, out):
     xr.testing.assert_equal(alone, result[["z500_spread", "t850_spread"]])
 
 
+def test_statistics_are_in_the_names_levels_and_units_of_the_data(weather, write):
+    usual = write("usual.nc", keep="spread", above={"t850": 273.15})
+    fields = {
+        "geopotential": weather.z500.expand_dims(level=[500, 850]),
+        "temperature": (weather.t850 - 273.15).assign_attrs(units="degC").expand_dims(level=[500, 850]),
+    }
+    other = write("other.zarr", initial=xr.Dataset(fields).isel(time=2), keep="spread", above={"temperature": 0})
+    np.testing.assert_allclose(other.temperature_spread.sel(level=850), usual.t850_spread, atol=1e-3)
+    np.testing.assert_array_equal(other.temperature_above.sel(level=850), usual.t850_above)
+    assert other.temperature_above.sel(level=500).isnull().all()
+
+
 @pytest.mark.parametrize(
     ("out", "owner", "name", "call", "batches_left"),
     [
