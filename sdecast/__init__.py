@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from .folder import load, save
     from .forecasting.writing import write_forecast
     from .model import Model
-    from .training.loop import fit
+    from .training.fit import fit
     from .verification.evaluation import score
     from .verification.report import write_report
     from .verification.spectra import power_spectrum
@@ -49,7 +49,7 @@ _MODULES = {
     "save": "folder",
     "Model": "model",
     "write_forecast": "forecasting.writing",
-    "fit": "training.loop",
+    "fit": "training.fit",
     "score": "verification.evaluation",
     "score_table": "verification.tables",
     "write_report": "verification.report",

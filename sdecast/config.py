@@ -1,10 +1,28 @@
 """The settings of a training run."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any
 
 from .checks import check_count, check_number, check_seed
+from .nets.stepping import EVALUATIONS
 
-DEFAULT_MINUTES = 5.0
+if TYPE_CHECKING:
+    from .data.grid import Grid
+
+DEFAULT_MINUTES = 10.0
+
+CHOICES = {
+    "method": ("sde", "flow"),
+    "noise": (None, "scalar", "cell", "field", "state"),
+    "optimiser": ("muon", "adamw"),
+    "precision": ("auto", "float32"),
+    "scheme": (None, *EVALUATIONS),
+}
+
+
+def check_choice(name: str, value: Any, choices: tuple[Any, ...]) -> None:
+    if value not in choices:
+        raise ValueError(f"{name} is {value!r}, but must be one of {', '.join(filter(None, choices))}.")
 
 
 @dataclass(frozen=True)
@@ -13,13 +31,16 @@ class Network:
 
     Args:
         widths: Channels at each level, from the finest to the coarsest.
-        blocks: Residual blocks at each level, on the way down and again on the way up.
+        blocks: Residual blocks at each level on the way down.
+        kind: gated (small and quick), paper (the published design) or none. By default, chosen from the grid.
     """
 
-    widths: tuple[int, ...] = (24, 48, 64)
+    widths: tuple[int, ...] = (16, 32)
     blocks: int = 1
+    kind: str | None = None
 
     def __post_init__(self) -> None:
+        check_choice("A network's kind", self.kind, (None, "gated", "paper", "none"))
         object.__setattr__(self, "widths", tuple(self.widths))
         check_count("The number of widths", len(self.widths), most=8)
         check_count("blocks", self.blocks, most=16)
@@ -29,39 +50,68 @@ class Network:
 
 @dataclass(frozen=True)
 class Config:
-    """Training settings.
+    """Training settings. Those left as None are chosen from the data, and a model stores the choices.
 
     Args:
         variables: The fields to forecast. By default, all that vary in time and space.
         valid_from: The first time of the validation period. By default, the last tenth before the test period.
         test_from: The first time of the test period, which training never reads. By default, the last tenth.
-        minutes: The longest that training may take, validation included. 5 if steps is not given either.
-        steps: The most optimiser steps to take. Given without minutes, it makes a run repeatable.
-        seed: Seeds the weights, the order of the pairs and the noise.
+        minutes: The time to train for, validation included. 10 if steps is not given either.
+        steps: The optimiser steps to take in place of minutes: a total, or a list with a count for each stage.
+        seed: Seeds the weights, the order of the data and the noise.
         device: auto, cpu, cuda, cuda:1, ...
         periodic: Whether a y-x grid wraps on both axes. By default only SQG runs do.
-        batch_size: Pairs of states in each step.
-        learning_rate: The peak rate for the convolution kernels. Other parameters take 0.3 of it.
+        method: sde, or flow for the baseline: autoregressive flow matching at the data's interval.
+        transport: Give the drift a term for advection by a learned flow.
+        drift: The U-Net that adds to the transport term, or is the whole drift.
+        mirror: On a globe, let the drift's U-Net learn each hemisphere from the other too.
+        posterior: The U-Net that corrects the bridge between two states. With kind none the bridge is linear.
+        terms: The length of the bridge's polynomials in time.
         observation_noise: The bridge's standard deviation at the data, over the typical change in one interval.
-        steps_per_interval: Euler-Maruyama steps that a forecast takes for each interval of the data.
-        drift: The drift's U-Net.
-        posterior: The U-Net that corrects the bridge between two states. Only training uses it.
+        noise: What the diffusion depends on: scalar (the variable), cell (and the cell), field (position, static
+            fields and time), or state (those and the state). By default scalar if both axes wrap, and else field.
+        correlated: Learn the noise's spectrum in space. If not, it is white.
+        deterministic: Forecast without noise.
+        matching_share: The part of the time spent on SDE Matching. The rest trains on CRPS through the solver.
+        horizon: The number of intervals that validation, and the last stage of CRPS training, forecast.
+        calibrate: End by fitting the noise to the validation period's errors.
+        scheme: euler, shark or rk4. By default, training ends by finding the cheapest that is accurate.
+        steps_per_interval: The solver's steps for each interval of the data. By default, found likewise.
+        batch_size: Pairs of states in a matching step, and members in a CRPS step, over all processes.
+        optimiser: muon or adamw.
+        learning_rate: The peak rate.
+        warm_up: The steps over which the rate rises at the start of each stage.
+        precision: auto uses bfloat16 inside U-Nets where the hardware has it and the scores hold. Or float32.
     """
 
     variables: list[str] | None = None
     valid_from: str | None = None
     test_from: str | None = None
     minutes: float | None = None
-    steps: int | None = None
+    steps: int | list[int] | None = None
     seed: int = 0
     device: str = "auto"
     periodic: bool | None = None
-    batch_size: int = 4
-    learning_rate: float = 0.01
-    observation_noise: float = 0.1
-    steps_per_interval: int = 12
+    method: str = "sde"
+    transport: bool = True
     drift: Network = field(default_factory=Network)
+    mirror: bool = True
     posterior: Network = field(default_factory=lambda: Network((16, 32, 48)))
+    terms: int = 3
+    observation_noise: float = 0.1
+    noise: str | None = None
+    correlated: bool = True
+    deterministic: bool = False
+    matching_share: float | None = None
+    horizon: int = 4
+    calibrate: bool = True
+    scheme: str | None = None
+    steps_per_interval: int | None = None
+    batch_size: int = 4
+    optimiser: str = "muon"
+    learning_rate: float = 0.01
+    warm_up: int = 30
+    precision: str = "auto"
 
     def __post_init__(self) -> None:
         if self.variables is not None:
@@ -73,12 +123,55 @@ class Config:
         for name in "drift", "posterior":
             if not isinstance(getattr(self, name), Network):
                 object.__setattr__(self, name, Network(**getattr(self, name)))
+        for name, choices in CHOICES.items():
+            check_choice(name, getattr(self, name), choices)
+        self._check_numbers()
+        if self.drift.kind == "none" and (self.method == "flow" or not self.transport):
+            raise ValueError("drift.kind is none, which leaves nothing to learn without an SDE's transport term.")
+        if self.noise == "state" and self.scheme not in (None, "euler"):
+            raise ValueError(f"scheme is {self.scheme!r}, but noise that depends on the state needs euler.")
+
+    def _check_numbers(self) -> None:
+        if self.minutes is not None and self.steps is not None:
+            raise ValueError("Both minutes and steps are given. Give one of them.")
         if self.minutes is not None:
             check_number("minutes", self.minutes, positive=True)
-        if self.steps is not None:
+        if isinstance(self.steps, list | tuple):
+            object.__setattr__(self, "steps", list(self.steps))
+            for count in self.steps:
+                check_count("A stage's steps", count, least=0)
+            check_count("The sum of steps", sum(self.steps))
+        elif self.steps is not None:
             check_count("steps", self.steps)
+        if self.matching_share is not None:
+            check_number("matching_share", self.matching_share, most=1)
+        if self.steps_per_interval is not None:
+            check_count("steps_per_interval", self.steps_per_interval, most=10_000)
         check_seed(self.seed)
-        check_count("batch_size", self.batch_size, most=65_536)
-        check_count("steps_per_interval", self.steps_per_interval, most=10_000)
+        for name, most in {"batch_size": 65_536, "terms": 32, "horizon": 100, "warm_up": 10**6}.items():
+            check_count(name, getattr(self, name), most=most)
         check_number("learning_rate", self.learning_rate, positive=True)
         check_number("observation_noise", self.observation_noise, positive=True)
+
+    def chosen_for(self, grid: "Grid") -> "Config":
+        """These settings with the choices that follow from the grid."""
+        torus = all(grid.periodic)
+        symmetric = (
+            grid.spherical
+            and grid.periodic[1]
+            and all(abs(a + b) < 1e-3 for a, b in zip(grid.y, grid.y[::-1], strict=True))
+        )
+        transport = self.transport and self.method == "sde"
+        drift = self.drift.kind or ("none" if transport and torus else "gated")
+        # A bridge cannot follow small eddies across several cells, so transport on a torus soon has all it can get.
+        share = 0.05 if torus and transport else 0.25
+        return replace(
+            self,
+            minutes=DEFAULT_MINUTES if self.minutes is None and self.steps is None else self.minutes,
+            transport=transport,
+            drift=replace(self.drift, kind=drift),
+            mirror=self.mirror and self.method == "sde" and drift != "none" and symmetric,
+            posterior=replace(self.posterior, kind=self.posterior.kind or "gated"),
+            noise=self.noise or ("scalar" if torus else "field"),
+            matching_share=share if self.matching_share is None else self.matching_share,
+        )

@@ -17,30 +17,42 @@ from .data.layout import Layout
 from .data.series import Split
 from .files import check_output, new_files
 from .model import Model
+from .nets.build import build
 from .nets.dynamics import Dynamics
 from .nets.stepping import Stepping
 from .times import HOUR, parse_time, show_time
+from .training import checkpoint
 
-FORMAT, VERSION = "sdecast-model", 1
+FORMAT, VERSION = "sdecast-model", 2
 DESCRIPTION, WEIGHTS = "model.json", "weights.safetensors"
+PACKAGED = Path(__file__).parent / "models"
 
 
 def check_model_output(folder: Path, overwrite: bool) -> None:
-    check_output(folder, overwrite, (DESCRIPTION,))
+    check_output(folder, overwrite, (DESCRIPTION, checkpoint.NAME))
 
 
 def save(model: Model, folder: str | PathLike[str], overwrite: bool = False) -> None:
     """Write the model's two files into `folder`, which must be new or empty, or hold a model if `overwrite`."""
     check_model_output(Path(folder), overwrite)
     weights = safetensors.torch.save({name: x.cpu().contiguous() for name, x in model.dynamics.state_dict().items()})
-    normaliser = model.dynamics.normaliser
+    dynamics, normaliser = model.dynamics, model.dynamics.normaliser
     record = {
         "format": FORMAT,
         "version": VERSION,
         "weights_sha256": hashlib.sha256(weights).hexdigest(),
         "interval_seconds": float(model.interval / np.timedelta64(1, "s")),
         "split": {name: show_time(time) for name, time in asdict(model.split).items()},
-        "normalisation": {"mean": normaliser.mean.flatten().tolist(), "scale": normaliser.scale.flatten().tolist()},
+        "normalisation": {
+            "mean": normaliser.mean.flatten().tolist(),
+            "scale": normaliser.scale.flatten().tolist(),
+            "hours": dynamics.unit_hours,
+        },
+        "static": dynamics.conditioning.static_names,
+        "stepping": asdict(model.stepping),
+        "precision": dynamics.precision,
+        "bridged": isinstance(dynamics, Dynamics) and dynamics.bridged,
+        "seen": model.seen,
         "config": asdict(model.config),
         "history": model.history,
         **asdict(model.layout),
@@ -52,8 +64,16 @@ def save(model: Model, folder: str | PathLike[str], overwrite: bool = False) -> 
 
 
 def load(folder: str | PathLike[str], device: str = "auto") -> Model:
-    """The model that training wrote to `folder`, on `device`. "auto" is CUDA if there is one, and else the CPU."""
+    """The model that training wrote to `folder`, or the packaged model of that name, such as "sqg".
+
+    A model folder of that name comes first. The device "auto" is CUDA if there is one, and else the CPU.
+    """
+    packaged = {str(path.parent.name): path.parent for path in PACKAGED.glob(f"*/{DESCRIPTION}")}
+    if folder in packaged and not any((Path(folder) / name).exists() for name in (DESCRIPTION, checkpoint.NAME)):
+        folder = packaged[str(folder)]
     folder, target = Path(folder).expanduser(), pick_device(device)
+    if (folder / checkpoint.NAME).exists() and not (folder / DESCRIPTION).exists():
+        raise FileNotFoundError(f"The run in {folder} has not finished. Go on with it by train's --resume.")
     for name in DESCRIPTION, WEIGHTS:
         if not (folder / name).is_file():
             raise FileNotFoundError(f"{folder} is not a model folder: it has no {name}. Give a training run's --out.")
@@ -78,19 +98,15 @@ def load(folder: str | PathLike[str], device: str = "auto") -> Model:
 def _build(record: dict[str, Any], weights: dict[str, torch.Tensor]) -> Model:
     config = Config(**record["config"])
     layout, interval = Layout.from_json(record), np.timedelta64(round(record["interval_seconds"] * 1e9), "ns")
-    with torch.random.fork_rng(devices=[]):
-        dynamics = Dynamics(layout, config.drift, float(interval / HOUR))
+    dynamics = build(layout, config, float(interval / HOUR), len(record["static"]))
+    if isinstance(dynamics, Dynamics) and not record["bridged"]:
+        dynamics.drop_posterior()
     dynamics.load_state_dict(weights)
+    dynamics.precision, dynamics.conditioning.static_names = record["precision"], record["static"]
+    dynamics.unit_hours = record["normalisation"]["hours"]
     for name in "mean", "scale":
         buffer = dynamics.normaliser.get_buffer(name)
         buffer.copy_(torch.tensor(record["normalisation"][name]).view_as(buffer))
     split = Split(**{name: parse_time(time, name) for name, time in record["split"].items()})
-    return Model(
-        dynamics,
-        layout,
-        config,
-        split,
-        interval,
-        Stepping("euler", dynamics.interval_hours / config.steps_per_interval),
-        record["history"],
-    )
+    stepping = Stepping(**record["stepping"])
+    return Model(dynamics, layout, config, split, interval, stepping, record["history"], record["seen"])

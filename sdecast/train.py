@@ -1,49 +1,115 @@
-"""Train a model by SDE Matching. With no --data: simulate SQG turbulence, train, score and draw a picture."""
+"""Train a model: SDE Matching, then CRPS through the solver.
+
+With no --data: simulate SQG turbulence, train, score and draw a report.
+"""
 
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 from . import cli
 from .config import Config
-from .evaluate import evaluate
+from .presets import PRESETS, configure
 
 RUNS = Path("runs")
 DEMO_DATA = RUNS / "sqg-demo.nc"
-DEMO_SIMULATION: dict[str, Any] = {"trajectories": 4, "days": 100, "spinup_days": 80}
-DEMO_SCORING: dict[str, Any] = {"leads": "6h,12h,24h,48h", "members": 8, "max_starts": 8}
+DEMO_SIMULATION: dict[str, Any] = {"trajectories": 8, "days": 60, "spinup_days": 120}
+DEMO_SCORING: dict[str, Any] = {"leads": "6h,12h,24h,48h,96h", "members": 8, "max_starts": 8}
 
 
-def train(data: list[str] | None, out: Path | None, overwrite: bool, **settings: Any) -> None:
-    config = Config(**settings)
+def train(
+    data: list[str] | None = None,
+    out: Path | None = None,
+    preset: str | None = None,
+    static: list[str] | None = None,
+    every: str | None = None,
+    init_from: str | None = None,
+    resume: bool = False,
+    overwrite: bool = False,
+    **settings: Any,
+) -> None:
+    configure(None, preset, **settings)  # Mistakes show before torch is imported.
+    if resume and (out is None or overwrite):
+        raise ValueError("--resume needs the --out of the run to go on with, and no --overwrite.")
 
-    from . import fit, open_data, save
+    from . import fit, load, open_data, ranks, save
+    from .evaluate import evaluate
     from .files import fresh_folder
-    from .folder import check_model_output
+    from .training import checkpoint
+    from .training.fit import inherited
+
+    with ExitStack() as stack:
+        if out is None:
+            first = None if ranks.rank() else stack.enter_context(fresh_folder(RUNS / ("model" if data else "demo")))
+            out = ranks.gathered(first)[0]
+        assert out is not None
+        stored = _claim(out, resume, overwrite)
+        source = None if init_from is None else load(init_from, "cpu")
+        config = configure(stored or inherited(source), preset, **settings)
+        dataset = open_data(data or _demo_data(config), source.layout.names if source else config.variables, every)
+        if overwrite and not ranks.rank():
+            (out / checkpoint.NAME).unlink(missing_ok=True)
+        ranks.gathered(None)
+        model = fit(dataset, config, static=static, init_from=source, checkpoints=out, progress=True)
+        if not ranks.rank():
+            save(model, out, overwrite=True)
+            (out / checkpoint.NAME).unlink()
+            print(f"Saved the model in {out}", flush=True)
+        ranks.gathered(None)
+    if not data:
+        evaluate(out, [str(DEMO_DATA)], out, overwrite=True, device=config.device, **DEMO_SCORING)
+
+
+def _claim(out: Path, resume: bool, overwrite: bool) -> Config | None:
+    """Refuse a folder that must not be written. If it holds a run to resume, return that run's settings."""
+    from .folder import DESCRIPTION, check_model_output
+    from .training import checkpoint
+
+    if (out / checkpoint.NAME).exists():
+        if resume:
+            return Config(**checkpoint.read(out)[0]["config"])
+        if not overwrite:
+            raise FileExistsError(
+                f"{out} holds an unfinished run. Pass --resume to go on, or --overwrite to start anew."
+            )
+    elif resume and (out / DESCRIPTION).exists():
+        raise FileExistsError(f"The run in {out} has finished. To train it further, pass --init-from and a new --out.")
+    check_model_output(out, overwrite)
+    return None
+
+
+def _demo_data(config: Config) -> Path:
+    from . import ranks
     from .simulate import simulate
 
-    with fresh_folder(RUNS / ("model" if data else "demo")) if out is None else nullcontext(out) as folder:
-        check_model_output(folder, overwrite)
-        if not data and not DEMO_DATA.exists():
-            print(f"Simulating SQG turbulence. Later runs will reuse {DEMO_DATA}.", flush=True)
-            simulate(DEMO_DATA, overwrite=False, device=config.device, **DEMO_SIMULATION)
-        save(fit(open_data(data or DEMO_DATA, config.variables), config, progress=True), folder, overwrite)
-    print(f"Saved the model in {folder}", flush=True)
-    if not data:
-        print("\nForecasting held-out states.", flush=True)
-        evaluate(folder, [str(DEMO_DATA)], folder, overwrite, config.device, **DEMO_SCORING)
+    if not ranks.rank() and not DEMO_DATA.exists():
+        print(f"Simulating SQG turbulence. Later runs will reuse {DEMO_DATA}.", flush=True)
+        simulate(DEMO_DATA, overwrite=False, device=config.device, **DEMO_SIMULATION)
+    ranks.gathered(None)
+    return DEMO_DATA
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     flags: cli.Flags = {
         "--data": {},
         "--out": {"metavar": "DIR", "help": "The model folder to write. By default, a new one under runs/."},
+        "--preset": {"type": str, "metavar": "NAME", "help": f"Settings to start from: {', '.join(PRESETS)}."},
+        "--config": {},
+        "--static": {
+            "type": str,
+            "nargs": "+",
+            "metavar": "PATH",
+            "help": "Files of static fields, such as orography.",
+        },
+        "--every": {"type": str, "metavar": "STEP", "help": "Keep only times this far apart, such as 6h."},
+        "--init-from": {"type": str, "metavar": "MODEL", "help": "A model to go on from."},
+        "--resume": {"action": "store_true", "help": "Go on with the unfinished run in --out."},
         "--overwrite": {},
-        "--config": {"action": "config", "metavar": "FILE", "help": "A YAML or JSON file of these settings."},
     }
     flags |= cli.flags_of(Config())
     flags["--variables"] |= {"type": str, "nargs": "+", "metavar": "NAME"}
+    flags["--method"] |= {"metavar": "NAME"}
     cli.run(cli.new_parser("train", __doc__, flags), train, argv)
 
 

@@ -1,158 +1,165 @@
-"""The learned SDE, and the normalisation that defines its state."""
+"""The learned SDE, dz = h(z, t) dt + g(z, t) L dW, and its posterior between two states. Time is in hours."""
 
 import math
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 import sdesolve
+from sdesolve import matching
 
-from ..config import Network
+from ..config import Config
 from ..data.layout import Layout
-from ..times import HOUR
-from .stepping import Stepping
-from .unet import UNet
+from .forecaster import Forecaster, without_noise
+from .mirror import Mirror
+from .modes import Modes
+from .networks import Conditioned
+from .noise import Noise
+from .sphere import SphereTransport
+from .stepping import EVALUATIONS, Stepping
+from .torus import TorusTransport
 
-INITIAL_NOISE = 0.3  # of the typical change, over one interval
-NOISE_GAIN = 3.0  # lets log g move three times as fast as the other parameters that share its optimiser
+Coefficient = Callable[[Tensor, Tensor], Tensor]
+
+WIND = 0.9  # degrees of latitude an hour, or 28 m/s: a step lets weather of that speed cross one cell
+TREE_INTERVALS = 128
+PLANE_STEPS = 4  # where nothing tells how fast weather crosses a cell
 
 
-def hour_of_day(times: np.ndarray) -> Tensor:
-    """UTC hours in [0, 24). Taking them before the cast keeps the calendar out of float32."""
-    return torch.from_numpy((times - times.astype("M8[D]")) / HOUR).float()
+class Dynamics(Forecaster):
+    """The drift is a transport term, a U-Net or their sum.
 
-
-class Normaliser(nn.Module):
-    """The training period's statistics, and the networks' inputs that follow from them.
-
-    The SDE's state is (field - mean) / scale. With the typical change in one interval as the scale, drift,
-    diffusion and observation noise are of one size in every channel, however slow or fast it is.
+    Attributes:
+        bridged: Whether the posterior belongs to the drift. It does not once CRPS training has moved the drift on.
     """
-
-    mean: Tensor
-    scale: Tensor
-    climate_mean: Tensor
-    climate_std: Tensor
-    input_scale: Tensor
-    position: Tensor
-    longitude: Tensor
-
-    def __init__(self, layout: Layout):
-        super().__init__()
-        self.grid, channels = layout.grid, len(layout.channels)
-        for name in "mean", "scale":
-            self.register_buffer(name, torch.ones(channels, 1, 1), persistent=False)  # model.json holds these
-        for name in "climate_mean", "climate_std":
-            self.register_buffer(name, torch.ones(layout.shape))
-        self.register_buffer("input_scale", torch.ones(4 * channels, 1, 1))
-        self.features = 4 * channels
-        if self.grid.spherical:
-            degrees = torch.meshgrid(torch.tensor(self.grid.y), torch.tensor(self.grid.x), indexing="ij")
-            lat, lon = (angle.float().deg2rad() for angle in degrees)
-            stretch = 0.2 / lat.cos().clamp(min=0.1)  # cells crossed per metre eastward
-            position = torch.stack([lat.cos(), lat.sin(), stretch, lat.cos() * lon.sin(), lat.cos() * lon.cos()])
-            self.register_buffer("position", position, persistent=False)
-            self.register_buffer("longitude", lon[:1], persistent=False)
-            self.features += len(position) + 2
-
-    def fit(self, climate_mean: np.ndarray, climate_std: np.ndarray, change: np.ndarray, sample: np.ndarray) -> None:
-        """Take the statistics of the training period, and a `sample` of its states, all in physical units."""
-        self.climate_mean.copy_(torch.from_numpy(climate_mean))
-        self.climate_std.copy_(torch.from_numpy(climate_std))
-        self.mean.copy_(self.climate_mean.mean((-2, -1), keepdim=True))
-        self.scale.copy_(torch.from_numpy(change)[:, None, None])
-        views = self._views(self.encode(torch.from_numpy(sample)))
-        self.input_scale.copy_(views.square().mean((0, 2, 3)).sqrt().clamp(min=0.01)[:, None, None])
-
-    def encode(self, fields: Tensor) -> Tensor:
-        return (fields - self.mean) / self.scale
-
-    def decode(self, z: Tensor) -> Tensor:
-        return torch.addcmul(self.mean, z, self.scale)
-
-    def forward(self, z: Tensor, hour: Tensor) -> Tensor:
-        """A network's inputs, (batch, features, y, x), from states and their UTC hours, (batch,)."""
-        views = self._views(z) / self.input_scale
-        if not self.grid.spherical:
-            return views
-        solar = hour.view(-1, 1, 1, 1) * (math.pi / 12) + self.longitude
-        sun = torch.cat([solar.sin(), solar.cos()], 1) * self.position[0]
-        return torch.cat([views, self.position.expand(len(z), -1, -1, -1), sun], 1)
-
-    def _views(self, z: Tensor) -> Tensor:
-        """The climate, the anomaly and its two gradients. Raw fields are so smooth that gradients are slow to learn."""
-        climate = self.encode(self.climate_mean)
-        anomaly = z - climate
-        gradients = [
-            (anomaly.roll(-1, axis) - anomaly.roll(1, axis)) / 2 if wraps else torch.gradient(anomaly, dim=axis)[0]
-            for axis, wraps in zip((-2, -1), self.grid.periodic, strict=True)
-        ]
-        return torch.cat([climate.expand_as(z), anomaly, *gradients], 1)
-
-
-class Dynamics(nn.Module):
-    """dz = h(z, t) dt + g dW, with a U-Net for h and one g for each channel. Time is in hours."""
-
-    def __init__(self, layout: Layout, network: Network, interval_hours: float):
-        super().__init__()
-        channels = len(layout.channels)
-        self.interval_hours = interval_hours
-        self.normaliser = Normaliser(layout)
-        self.drift = UNet(self.normaliser.features, channels, network.widths, network.blocks, layout.grid.periodic)
-        self.noise = nn.Parameter(torch.zeros(1, channels, 1, 1))
 
     continuous = True
 
-    @property
-    def device(self) -> torch.device:
-        return self.noise.device
+    def __init__(self, layout: Layout, config: Config, interval_hours: float, static_fields: int):
+        super().__init__(layout, config, interval_hours, static_fields)
+        grid, channels, known = layout.grid, len(layout.channels), self.conditioning
+        self.bridged, self.config, self.grid = True, config, grid
+        self.schemes = ("euler",) if config.noise == "state" else tuple(EVALUATIONS)
+        torus = all(grid.periodic)
+        modes = Modes(grid) if config.correlated or (config.transport and not torus) else None
 
-    def log_spread(self) -> Tensor:
-        """log(g sqrt(interval)): the noise that one interval gathers, shaped (1, channel, 1, 1)."""
-        return math.log(INITIAL_NOISE) + NOISE_GAIN * self.noise
+        self.transport: TorusTransport | SphereTransport | None = None
+        if config.transport and torus:
+            self.transport = TorusTransport(layout.shape)
+        elif config.transport and modes is not None:
+            self.transport = SphereTransport(grid, channels, modes, known)
 
-    def sde(self, start_hour: Tensor) -> Any:
-        """The SDE for members that start at these UTC hours, (batch,). Its time is the lead in hours."""
-        diffusion = self.log_spread().exp() / math.sqrt(self.interval_hours)
+        inputs, place = self.normaliser.features + known.time_features, known.place_features
+        self.network = self.posterior = None
+        if config.drift.kind != "none":
+            self.network = Conditioned(config.drift, inputs, channels, place, grid.periodic)
+        self.mirror = Mirror(layout) if config.mirror else None
+        if config.posterior.kind != "none":
+            outputs = 2 * config.terms * channels
+            self.posterior = Conditioned(config.posterior, inputs + channels, outputs, place, grid.periodic)
+        features = place + known.time_features + 2 * self.normaliser.features * (config.noise == "state")
+        self.noise = Noise(config.noise or "scalar", layout.shape, features, modes if config.correlated else None)
 
-        def f(t: Tensor, z: Tensor) -> Tensor:
-            return self.drift(self.normaliser(z, start_hour + t.reshape(-1))) / self.interval_hours
+    def drift(self, clock: Tensor, flipped: Tensor | None = None) -> Coefficient:
+        """h, for members that start at `clock`. Its time is the lead. Training gives `flipped`, for `Mirror`."""
+        transport = None if self.transport is None else self.transport.drift(self.normaliser, self.conditioning)
+        network = None
+        if self.network is not None and self.mirror is not None:
+            network = self.mirror.bound(self.network, self.conditioning, self.precision, flipped)
+        elif self.network is not None:
+            network = self.network.bound(self.conditioning.place(), self.precision)
 
-        return sdesolve.SDE(f, lambda t, z: diffusion, noise_type="diagonal", additive=True)
+        def h(t: Tensor, z: Tensor) -> Tensor:
+            time = self.conditioning.time(clock + t.reshape(-1, 1))
+            terms = [] if transport is None else [transport(z, time)]
+            terms += [] if network is None else [network(self.normaliser.views(z), time)]
+            return sum(terms[1:], terms[0]) / self.unit_hours
 
-    def rollout(
-        self, fields: Tensor, times: np.ndarray, hours: np.ndarray, seeds: Sequence[int], stepping: Stepping
-    ) -> Iterator[Tensor]:
-        """The forecast at each of the rising, positive leads `hours`, like `fields`: (member, channel, y, x).
+        return h
 
-        Member i starts at `times[i]` and takes its noise from `seeds[i]`. Values are in physical units, and may be NaN.
-        """
-        sde, z0 = self.sde(hour_of_day(times).to(fields.device)), self.normaliser.encode(fields)
-        steps = hours[-1] / stepping.hours
-        # Ending on a whole step keeps the last lead the same as it is in a longer forecast.
-        ts = np.union1d(
-            [0.0, hours[-1] if abs(steps - round(steps)) < 1e-6 else np.ceil(steps) * stepping.hours], hours
+    def _log_spread(self, clock: Tensor, z: Tensor) -> Tensor:
+        if self.noise.network is None:
+            return self.noise.log_spread(None)
+        features = [self.conditioning.place().expand(len(z), -1, -1, -1), self.conditioning.time(clock)]
+        if self.noise.kind == "state":
+            views = self.normaliser.views(z)
+            features += [views, views.square().log1p()]
+        return self.noise.log_spread(torch.cat(features, 1))
+
+    def sde(self, clock: Tensor, flipped: Tensor | None = None) -> sdesolve.SDE:
+        def g(t: Tensor, z: Tensor) -> Tensor:
+            return self._log_spread(clock + t.reshape(-1, 1), z).exp() / math.sqrt(self.unit_hours)
+
+        additive = self.noise.kind != "state"
+        return sdesolve.SDE(self.drift(clock, flipped), g, additive=additive, noise_operator=self.noise.operator())
+
+    def bridge(self, z0: Tensor, z1: Tensor, clock: Tensor, sde: sdesolve.SDE) -> matching.Bridge:
+        """The posterior between states one interval apart. Without a network, it is a Brownian bridge."""
+        middle, clock = (z0 + z1) / 2, clock + self.interval_hours / 2
+        spread = self._log_spread(clock, middle)[:, None] + math.log(self.interval_hours / self.unit_hours) / 2
+        polynomial = matching.Polynomial(torch.zeros_like(spread), spread)
+        if self.posterior is not None:
+            network = self.posterior.bound(self.conditioning.place(), self.precision)
+            outputs = network(self.normaliser.views(middle), self.conditioning.time(clock), z1 - z0)
+            mean, log_scale = outputs.unflatten(1, (2, self.config.terms, -1)).unbind(1)
+            first, rest = (2 * (log_scale / 2).tanh()).split([1, self.config.terms - 1], 1)
+            polynomial = matching.Polynomial(mean, torch.cat([first + spread, rest], 1))
+        delta = self.config.observation_noise
+        return matching.Bridge(
+            polynomial, z0, z1, 0.0, self.interval_hours, delta=delta, noise_operator=sde.noise_operator
         )
+
+    def drop_posterior(self) -> None:
+        self.posterior, self.bridged = None, False
+
+    def solve(
+        self, z: Tensor, clock: Tensor, hours: np.ndarray, seeds: Sequence[int], stepping: Stepping, tree: bool = False
+    ) -> Iterator[Tensor]:
+        sde = without_noise(self.drift(clock)) if self.config.deterministic else self.sde(clock)
+        noise: dict = {"seed": seeds}
+        if tree:
+            # One tree for all leads and steppings, with a node at the end of every interval.
+            end, area, tol = self.interval_hours * TREE_INTERVALS, "space-time", self.interval_hours / 256
+            noise = {
+                "bm": sdesolve.BrownianInterval(
+                    0, end, z.shape, z.dtype, z.device, seeds, tol=tol, levy_area_approximation=area
+                )
+            }
+        ts = np.append(0.0, hours)
         states = sdesolve.trajectory(
-            sde, z0, ts, dt=stepping.hours, method=stepping.method, seed=seeds, on_nonfinite="ignore"
+            sde, z, ts, dt=stepping.hours, method=stepping.method, on_nonfinite="ignore", **noise
         )
         next(states)
-        for _, (_, z) in zip(hours, states, strict=False):
-            yield self.normaliser.decode(z)
+        return (state for _, state in states)
+
+    def stable_steps(self, z: Tensor) -> int:
+        if isinstance(self.transport, TorusTransport):
+            return math.ceil(self.transport.stable_steps(z) * self.interval_hours / self.unit_hours)
+        if self.grid.spherical:
+            return math.ceil(WIND * self.interval_hours / np.diff(self.grid.y).mean())
+        return PLANE_STEPS
 
     def tendency(self, fields: Tensor, times: np.ndarray) -> Tensor:
-        """The drift at these states and times, in physical units per hour."""
-        sde = self.sde(hour_of_day(times).to(fields.device))
-        return sde.f(fields.new_zeros(()), self.normaliser.encode(fields)) * self.normaliser.scale
+        z, clock = self.started(fields, times)
+        return self.drift(clock)(z.new_zeros(()), z) * self.normaliser.scale
 
     def noise_strength(self, fields: Tensor, times: np.ndarray) -> Tensor:
-        """The noise's standard deviation in each cell after one hour without drift, in physical units."""
-        sde = self.sde(hour_of_day(times).to(fields.device))
-        return (sde.g(fields.new_zeros(()), self.normaliser.encode(fields)) * self.normaliser.scale).expand_as(fields)
+        (z, clock), operator = self.started(fields, times), self.noise.operator()
+        g = self._log_spread(clock, z).exp() / math.sqrt(self.unit_hours) * (not self.config.deterministic)
+        return (g * self.normaliser.scale * (1 if operator is None else operator.deviation())).expand_as(z)
 
     def between(self, before: Tensor, after: Tensor, times: np.ndarray, fractions: np.ndarray) -> Tensor:
-        """The states at `fractions` of the interval from `before`, at `times`, to `after`: (fraction, *before.shape)."""
-        return torch.stack([before.lerp(after, float(fraction)) for fraction in fractions])
+        """The posterior's mean or, if that is dropped, the drift's path, with its miss at the end spread over it."""
+        (z0, clock), (z1, _) = self.started(before, times), self.started(after, times)
+        hours = np.asarray(fractions, float) * self.interval_hours
+        if self.bridged:
+            bridge = self.bridge(z0, z1, clock, self.sde(clock))
+            return self.normaliser.decode(torch.stack([bridge(torch.zeros_like(z0), float(t)) for t in hours]))
+        ts, dt = np.union1d([0.0, self.interval_hours], hours), self.interval_hours / self.stable_steps(z0)
+        path = sdesolve.sdeint(
+            without_noise(self.drift(clock)), z0, ts, dt=dt, method="rk4", seed=0, on_nonfinite="raise"
+        )
+        shares = z0.new_tensor(hours / self.interval_hours).view(-1, 1, 1, 1, 1)
+        return self.normaliser.decode(path[np.searchsorted(ts, hours).tolist()] + shares * (z1 - path[-1]))

@@ -1,175 +1,218 @@
-"""Training: from a dataset to a model."""
+"""The training loop: steps, validations and checkpoints, on one process or several."""
 
-import copy
 import math
-from collections.abc import Callable, Iterator
-from dataclasses import replace
+import time
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-import xarray as xr
-from lightning.fabric import Fabric
-from lightning.fabric.plugins.environments import LightningEnvironment
+from torch import Tensor
 from tqdm import tqdm
 
-from ..checks import pick_device
-from ..config import DEFAULT_MINUTES, Config
-from ..data.layout import Layout, times_of
-from ..data.series import Series, Split, climate, spread_evenly, typical_change
+from .. import ranks
+from ..data.series import Series, spread_evenly
 from ..model import Model
-from ..nets.dynamics import Dynamics, hour_of_day
-from ..nets.stepping import Stepping
-from ..sizes import require_memory
-from ..times import HOUR, show_duration, show_span, show_time
-from .budget import Budget
-from .muon import Muon
-from .objective import Matching
-from .validation import Validation
+from ..nets.stepping import EVALUATIONS, Stepping
+from ..times import show_duration
+from . import checkpoint, schedule
+from .losses import Batch
+from .optimisers import optimisers_for
+from .stages import Stage, samples, step_counts
+from .validation import Validation, overall
 
-VALIDATIONS = 5
-ADAM_SHARE = 0.3  # of the learning rate
+CHECKPOINT_SECONDS = 30.0
+VALIDATIONS = 4  # in a run, shared among its stages
+SOLVING_RATE = 0.5  # of the learning rate, in the first stage through the solver, and of that again in the next
 
 
-def fit(data: xr.Dataset, config: Config | None = None, *, progress: bool = False, **settings: Any) -> Model:
-    """Train a model by SDE Matching, and return it as it was at its best validation score.
+@dataclass
+class Position:
+    """How far a run has come. With the tensors, it is all that resuming needs."""
 
-    Args:
-        data: Gridded fields at a regular interval, which may have gaps. Its test period is never read.
-        config: The settings. Keywords such as `minutes=2` or `test_from="2021-05-01"` override its fields.
-        progress: Print the split and each validation, and show a progress bar on a terminal.
+    totals: list[int | None]
+    stage: int = 0
+    step: int = 0
+    seconds: float = 0.0
+    stage_started: float = 0.0
+    best_score: float | None = None
+    best_stage: int = 0
+    losses: list[float] = field(default_factory=list)
+
+
+class Trainer:
+    """Runs the stages, and leaves the model with the weights of its best validation.
+
+    `finishing` is the work that follows training, counted in validations. Time is kept back for it.
     """
-    config = replace(config or Config(), **settings)
-    device, say = pick_device(config.device), tqdm.write if progress else lambda text: None
-    times, layout = times_of(data), Layout.of(data, config.variables, config.periodic)
-    split = Split.of(times, config.valid_from, config.test_from)
-    if (count := (times < split.valid_from).sum()) < 2:
-        raise ValueError(
-            f"Training needs two or more times before valid_from ({show_time(split.valid_from)}), "
-            f"but the data, which run from {show_span(times)}, have {count}."
+
+    def __init__(
+        self,
+        model: Model,
+        stages: list[Stage],
+        series: Series,
+        validate: Validation,
+        finishing: float,
+        folder: Path | None,
+        say: Callable[[str], None],
+    ):
+        self.model, self.stages, self.series, self.validate = model, stages, series, validate
+        self.finishing, self.folder, self.say = finishing, folder, say
+        self.at = Position(step_counts(model.config.steps, stages))
+        self.optimisers = optimisers_for(model.dynamics, model.config)
+        self.best: dict[str, Tensor] = {}
+        self.weights = torch.from_numpy(model.layout.grid.weights()).float().to(model.dynamics.device)
+        windows = stages[0].windows[spread_evenly(len(stages[0].windows), 8)]
+        self.typical = model.dynamics.normaliser.encode(
+            torch.from_numpy(series.take(windows, 0)[:, 0]).to(self.weights)
         )
-    _check_size(layout, config, device)
-    training, validation = Series.read(data, layout, times[times < split.test_from]).cut(split.valid_from)
-    interval = training.interval()
-    pairs = training.pairs(interval, "training")
+        self.validation_seconds = 0.0
+        self.origin = self.saved = time.monotonic()
 
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(config.seed)
-        model = Model(
-            Dynamics(layout, config.drift, float(interval / HOUR)),
-            layout,
-            config,
-            split,
-            interval,
-            Stepping("euler", float(interval / HOUR) / config.steps_per_interval),
-        )
-        objective = Matching(model.dynamics, layout, config)
-    validate = Validation(model, validation)
-    sample = training.values[*pairs[spread_evenly(len(pairs), 64)].T]
-    model.dynamics.normaliser.fit(*climate(training), typical_change(training, pairs, layout), sample)
+    def stepping(self) -> Stepping:
+        """The stepping that training and validation use: the one configured, or else one that is safely stable."""
+        config, dynamics = self.model.config, self.model.dynamics
+        if config.steps_per_interval is not None:
+            return Stepping(config.scheme or dynamics.schemes[-1], dynamics.interval_hours / config.steps_per_interval)
+        method, stable = dynamics.schemes[-1], dynamics.stable_steps(self.typical)
+        return Stepping(method, dynamics.interval_hours / (stable * EVALUATIONS["rk4"] // EVALUATIONS[method]))
 
-    rows, columns = layout.grid.shape
-    say(
-        f"Training {', '.join(layout.channels)} on a {rows}x{columns} grid, on {device}: {len(pairs):,} pairs "
-        f"{show_duration(interval)} apart, {show_span(training.times)}.\n"
-        f"Validation starts at {show_time(split.valid_from)}, and the test period at {show_time(split.test_from)}."
-    )
-    _optimise(model, objective, _batches(training, pairs, config), validate, device, say, progress)
-    return model
+    def run(self, progress: bool) -> None:
+        self.save()
+        if None in self.at.totals:
+            self._timed_validation(leads=1)  # compiles
+            self._timed_validation()
+        while self.at.stage < len(self.stages):
+            self._run_stage(self.stages[self.at.stage], progress)
+            self.at.stage, self.at.step, self.at.stage_started = self.at.stage + 1, 0, self._elapsed()
+            self.optimisers = optimisers_for(self.model.dynamics, self.model.config)
+            self.save()
+        if self.at.best_score is None:
+            raise FloatingPointError(
+                "Every validation forecast diverged. Lower learning_rate or raise steps_per_interval."
+            )
+        self.model.dynamics.load_state_dict(self.best)
+        self.model.stepping = self.stepping()
 
+    def _run_stage(self, stage: Stage, progress: bool) -> None:
+        at, durations = self.at, []
+        checks = max(1, round(VALIDATIONS * stage.share))
+        source = samples(stage, self.series, (self.model.config.seed, at.stage), at.step)
+        bar = tqdm(desc=stage.name, initial=at.step, leave=False, disable=None if progress else True)
+        with closing(source), bar:
+            while (total := at.totals[at.stage]) is None or at.step < total:
+                before = time.monotonic()
+                at.losses = [*at.losses[-99:], self._step(stage, *next(source))]
+                at.step += 1
+                if total is None:
+                    if at.step == 1:  # which compiles kernels
+                        at.stage_started = self._elapsed()
+                    durations.append(time.monotonic() - before)
+                    spent, allowed = self._elapsed() - at.stage_started, self._allowance(checks)
+                    total = ranks.gathered(schedule.total_steps(at.step, durations, spent, allowed))[0]
+                    at.totals[at.stage] = total
+                if total is not None and at.step in schedule.validation_steps(total, checks):
+                    self._check(stage)
+                if time.monotonic() - self.saved > CHECKPOINT_SECONDS:
+                    self.save()
+                bar.total = total
+                bar.set_postfix_str(f"loss {np.mean(at.losses):.4f}", refresh=False)
+                bar.update()
+        at.losses = []
 
-def _check_size(layout: Layout, config: Config, device: torch.device) -> None:
-    if device.type == "cpu":
-        floats_per_cell = sum(
-            12 * net.blocks * width / 4**level  # what two blocks keep for the backward pass
-            for net in (config.drift, config.posterior)
-            for level, width in enumerate(net.widths)
-        )
-        size = 4 * config.batch_size * math.prod(layout.grid.shape) * floats_per_cell
-        require_memory(size, f"A batch of {config.batch_size:,}", "Lower batch_size, or coarsen the grid.")
-
-
-def _batches(series: Series, pairs: np.ndarray, config: Config) -> Iterator[tuple[torch.Tensor, ...]]:
-    """(before, after, hour of day) without end, from one shuffle of the pairs after another."""
-    random, hours, queue = np.random.default_rng(config.seed), hour_of_day(series.times), pairs[:0]
-    while True:
-        while len(queue) < config.batch_size:
-            queue = np.concatenate([queue, random.permutation(pairs)])
-        (run, index), queue = queue[: config.batch_size].T, queue[config.batch_size :]
-        yield torch.from_numpy(series.values[run, index]), torch.from_numpy(series.values[run, index + 1]), hours[index]
-
-
-def _optimisers(objective: Matching, rate: float) -> list[torch.optim.Optimizer]:
-    others = dict(objective.named_parameters())
-    kernels = [others.pop(name) for name in list(others) if name.endswith("weight") and ".head." not in name]
-    return [Muon(kernels, rate), torch.optim.Adam(others.values(), ADAM_SHARE * rate, betas=(0.9, 0.99))]
-
-
-def _optimise(
-    model: Model,
-    objective: Matching,
-    batches: Iterator[tuple[torch.Tensor, ...]],
-    validate: Validation,
-    device: torch.device,
-    say: Callable[[str], None],
-    progress: bool,
-) -> None:
-    config = model.config
-    devices = [device.index] if device.type == "cuda" else 1
-    # Naming the environment keeps a one-device run from being taken for a rank of a SLURM or MPI job.
-    fabric = Fabric(accelerator=device.type, devices=devices, plugins=[LightningEnvironment()])
-    module = fabric.setup_module(objective)
-    optimisers = _optimisers(objective, config.learning_rate)
-    noise = torch.Generator(device).manual_seed(config.seed + 1)
-    budget = Budget(config.minutes or (None if config.steps else DEFAULT_MINUTES), config.steps)
-    best_score, best_step, best_weights = math.inf, 0, None
-    step, stage, losses, used = 0, 0, [], 0.0
-
-    style = "training: {percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
-    with tqdm(total=1.0, bar_format=style, disable=None if progress else True) as bar:
-        while used < 1:
+    def _step(self, stage: Stage, fields: np.ndarray, times: np.ndarray, seeds: list[int]) -> float:
+        dynamics, config, at = self.model.dynamics, self.model.config, self.at
+        trouble = f"{stage.name} diverged at step {at.step + 1}. Lower learning_rate."
+        loss = self.weights.new_zeros(())
+        if seeds:
+            batch = Batch(*dynamics.started(torch.from_numpy(fields), times), seeds, self.weights)
             try:
-                loss = module(*fabric.to_device(next(batches)), noise)
+                loss = stage.loss(dynamics, batch, self.stepping() if stage.solves else None).sum() / stage.batch
             except ValueError as error:
-                raise FloatingPointError(
-                    f"Training diverged at step {step + 1}. Lower learning_rate. {error}"
-                ) from error
-            # Gradients are not clipped: the rare large ones, from a bridge's ends, are what holds the diffusion down.
-            fabric.backward(loss)
-            rate = budget.rate(step)
-            for optimiser in optimisers:
-                optimiser.param_groups[0]["lr"] = rate * optimiser.defaults["lr"]
-                optimiser.step()
-                optimiser.zero_grad()
-            step += 1
-            losses.append(loss.item())
-            bar.n = used = budget.used(step)
-            bar.set_postfix_str(f"step {step}, loss {np.mean(losses[-100:]):.3f}", refresh=step % 10 == 1)
-            if used < 1 and (int(used * VALIDATIONS) <= stage or not budget.affords_validation()):
-                continue
+                raise FloatingPointError(f"{trouble} {error}") from error
+            loss.backward()
+        for parameter in dynamics.parameters():
+            if parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
+        gradients, loss = [parameter.grad for parameter in dynamics.parameters()], loss.detach()
+        ranks.add_up([loss, *gradients])
+        norm = torch.nn.utils.get_total_norm(gradients)
+        if not math.isfinite(loss + norm):
+            raise FloatingPointError(f"{trouble} The loss or its gradient is not finite.")
+        # Chaos gives a solve's gradients a heavy tail. Matching's are left alone: their rare large values, from
+        # the ends of a bridge, are what holds the diffusion down.
+        if stage.solves:
+            torch._foreach_div_(gradients, norm + 1e-12)
+        factor = schedule.rate(at.step, at.totals[at.stage], config.warm_up)
+        factor *= SOLVING_RATE ** sum(earlier.solves for earlier in self.stages[: at.stage + 1])
+        for optimiser in self.optimisers:
+            for group in optimiser.param_groups:
+                group["lr"] = factor * group["peak"]
+            optimiser.step()
+            optimiser.zero_grad()
+        return loss.item()
 
-            stage = int(used * VALIDATIONS)
-            with budget.validating():
-                score, report = _record(model, validate, step, float(np.mean(losses)), budget.elapsed())
-            say(report)
-            losses.clear()
-            if score < best_score:
-                best_score, best_step, best_weights = score, step, copy.deepcopy(model.dynamics.state_dict())
+    def _elapsed(self) -> float:
+        return time.monotonic() - self.origin
 
-    if best_weights is None:
-        raise FloatingPointError("Every validation forecast diverged. Lower learning_rate or raise steps_per_interval.")
-    model.dynamics.load_state_dict(best_weights)
-    say(f"Keeping the weights of step {best_step}.")
+    def _allowance(self, checks: int) -> float:
+        """The seconds that this stage may spend on steps: its share of those left, less its validations."""
+        left = 60 * (self.model.config.minutes or 0) - self.at.stage_started
+        left = max(left - self.finishing * self.validation_seconds, left / 2)
+        shares = [stage.share for stage in self.stages[self.at.stage :]]
+        seconds = left * shares[0] / sum(shares)
+        return max(seconds - checks * self.validation_seconds, seconds / 2)
 
+    def _timed_validation(self, leads: int | None = None) -> dict[str, np.ndarray]:
+        before = time.monotonic()
+        scores = self.validate(self.stepping(), leads)
+        self.validation_seconds = time.monotonic() - before
+        return scores
 
-def _record(model: Model, validate: Validation, step: int, loss: float, seconds: float) -> tuple[float, str]:
-    """Validate, add to the model's history, and return the score with a line to print."""
-    try:
-        score, crps = validate()
-        units = model.layout.units
-        text = ", ".join(f"{name} {x:.4g} {unit}".strip() for (name, x), unit in zip(crps.items(), units, strict=True))
-    except FloatingPointError:
-        score, crps, text = math.inf, None, "diverged"
-    model.history.append({"step": step, "seconds": round(seconds, 1), "loss": loss, "validation_crps": crps})
-    lead = show_duration(model.interval)
-    return score, f"step {step:>6}  {seconds:5.0f} s  loss {loss:.3f}  validation CRPS at {lead}: {text}"
+    def _check(self, stage: Stage) -> None:
+        """Validate, report, and keep the weights if they are the best so far."""
+        model, at, scores = self.model, self.at, self._timed_validation()
+        score, loss = overall(scores), float(np.mean(at.losses))
+        if math.isfinite(score) and (at.best_score is None or score < at.best_score):
+            at.best_score, at.best_stage = score, at.stage
+            self.best = {name: value.clone() for name, value in model.dynamics.state_dict().items()}
+        leads = [show_duration(count * model.interval) for count in self.validate.intervals]
+        crps = {
+            lead: dict(zip(model.layout.channels, row, strict=True))
+            for lead, row in zip(leads, scores["crps"].tolist(), strict=True)
+        }
+        record = {"stage": stage.name, "step": at.step, "seconds": round(self._elapsed(), 1), "loss": loss}
+        model.history.append(record | {"validation_crps": crps if math.isfinite(score) else None})
+        shown = "; ".join(
+            f"at {lead}: " + ", ".join(f"{name} {value:.4g}" for name, value in crps[lead].items())
+            for lead in dict.fromkeys([leads[0], leads[-1]])
+        )
+        result = f"validation CRPS {shown}" if math.isfinite(score) else "validation diverged"
+        self.say(f"{stage.name:<15} step {at.step:>6} {self._elapsed():5.0f} s  loss {loss:.4f}  {result}")
+
+    def save(self) -> None:
+        self.saved, self.at.seconds = time.monotonic(), self._elapsed()
+        if self.folder is None or ranks.rank():
+            return
+        groups = {"weights": self.model.dynamics.state_dict(), "best": self.best}
+        for index, optimiser in enumerate(self.optimisers):
+            states = optimiser.state_dict()["state"].items()
+            groups[f"optimiser{index}"] = {f"{key}.{name}": x for key, state in states for name, x in state.items()}
+        model = self.model
+        record = {"config": asdict(model.config), "seen": model.seen, "history": model.history, "at": asdict(self.at)}
+        checkpoint.write(self.folder, record, groups)
+
+    def restore(self, record: dict[str, Any], groups: dict[str, dict[str, Tensor]]) -> None:
+        self.at, self.model.history = Position(**record["at"]), record["history"]
+        self.origin = time.monotonic() - self.at.seconds
+        self.model.dynamics.load_state_dict(groups["weights"])
+        self.best = groups.get("best", {})
+        for index, optimiser in enumerate(self.optimisers):
+            state: dict[int, dict[str, Tensor]] = {}
+            for key, value in groups.get(f"optimiser{index}", {}).items():
+                number, name = key.split(".")
+                state.setdefault(int(number), {})[name] = value
+            optimiser.load_state_dict(optimiser.state_dict() | {"state": state})

@@ -10,7 +10,19 @@ import xarray as xr
 
 import sdecast
 
-TINY = sdecast.Config(steps=4, device="cpu", drift=sdecast.Network((8, 8)), posterior=sdecast.Network((8,)))
+TINY = sdecast.Config(
+    steps=4,
+    device="cpu",
+    drift=sdecast.Network((8, 8)),
+    posterior=sdecast.Network((8,)),
+    transport=False,
+    mirror=False,
+    matching_share=1,
+    horizon=1,
+    calibrate=False,
+    scheme="euler",
+    steps_per_interval=12,
+)
 
 
 def make_weather(count=40, seed=0):

@@ -1,0 +1,70 @@
+"""The baseline: conditional flow matching (Lipman et al. 2023) of the change in one interval, applied in turn."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+import sdesolve
+
+from ..config import Config
+from ..data.layout import Layout
+from .forecaster import Forecaster, without_noise
+from .networks import Conditioned
+from .stepping import EVALUATIONS, Stepping
+
+FREQUENCIES = 2
+
+
+class Flow(Forecaster):
+    """An ODE in s from 0 to 1 carries white noise to a change, along the straight lines (1 - s) noise + s change.
+
+    A stepping's hours set the number of steps in s, as the interval over those hours.
+    """
+
+    continuous, schemes = False, tuple(EVALUATIONS)
+
+    def __init__(self, layout: Layout, config: Config, interval_hours: float, static_fields: int):
+        super().__init__(layout, config, interval_hours, static_fields)
+        channels, known = len(layout.channels), self.conditioning
+        inputs = self.normaliser.features + known.time_features + channels + 2 * FREQUENCIES
+        self.network = Conditioned(config.drift, inputs, 2 * channels, known.place_features, layout.grid.periodic)
+
+    def velocity(self, z: Tensor, clock: Tensor) -> Callable[[Tensor, Tensor], Tensor]:
+        """The ODE's right side as a function of (s, x), for changes from the states z."""
+        network = self.network.bound(self.conditioning.place(), self.precision)
+        known = self.normaliser.views(z), self.conditioning.time(clock)
+        frequencies = math.pi * torch.arange(1, FREQUENCIES + 1, device=z.device)[:, None, None]
+
+        def velocity(s: Tensor, x: Tensor) -> Tensor:
+            s = s.reshape(-1, 1, 1, 1)
+            angles = (s * frequencies).expand(len(x), -1, *x.shape[2:])
+            mean, log_std = network(*known, x, angles.sin(), angles.cos()).chunk(2, 1)
+            # The exact velocity if the change were normal with this mean and spread. Any velocity has that form,
+            # since both depend on x, and it spares the network from learning to copy x at every gain.
+            variance = (6 * (log_std / 3).tanh()).exp()
+            return mean + (s * variance - (1 - s)) / (s * s * variance + (1 - s) ** 2) * (x - s * mean)
+
+        return velocity
+
+    def solve(
+        self, z: Tensor, clock: Tensor, hours: np.ndarray, seeds: Sequence[int], stepping: Stepping, tree: bool = False
+    ) -> Iterator[Tensor]:
+        counts = np.round(hours / self.interval_hours)
+        if len(odd := hours[np.abs(hours / self.interval_hours - counts) > 1e-6]):
+            raise ValueError(
+                f"This model is autoregressive with a step of {self.interval_hours:g}h, so it cannot forecast "
+                f"{odd[0]:g}h ahead. Ask for multiples of its step."
+            )
+        ds = min(1.0, stepping.hours / self.interval_hours)
+        for count in range(int(counts[-1])):
+            noise = sdesolve.wiener_paths([count, count + 1], z.shape, seeds, device=z.device)[1]
+            ode = without_noise(self.velocity(z, clock + count * self.interval_hours))
+            z = z + sdesolve.sdeint(ode, noise, [0, 1], dt=ds, method=stepping.method, seed=0, on_nonfinite="ignore")[1]
+            if count + 1 in counts:
+                yield z
+
+    def stable_steps(self, z: Tensor) -> int:
+        return 3

@@ -1,0 +1,27 @@
+"""A U-Net of the model's inputs, in either design."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+from ..config import Network
+from .fast import run
+from .paper import PaperUNet
+from .unet import UNet
+
+DESIGNS = {"gated": UNet, "paper": PaperUNet}
+
+
+class Conditioned(nn.Module):
+    """A U-Net that embeds what it knows of the place once, however often it is then called."""
+
+    def __init__(self, network: Network, inputs: int, outputs: int, place_features: int, periodic: tuple[bool, bool]):
+        super().__init__()
+        self.unet = DESIGNS[network.kind or "gated"](inputs, outputs, network.widths, network.blocks, periodic)
+        self.embedding = nn.Conv2d(place_features, network.widths[0], 1, bias=False) if place_features else None
+
+    def bound(self, place: Tensor, precision: str) -> Callable[..., Tensor]:
+        """The network as a function of its inputs, which it joins along the channels."""
+        context = None if self.embedding is None else self.embedding(place)
+        return lambda *inputs: run(self.unet, torch.cat(inputs, 1), context, precision)

@@ -1,0 +1,86 @@
+"""The diffusion: how strong the noise is in each cell, and how it is correlated between cells."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from .modes import BANDS, Modes
+
+INITIAL_NOISE = 0.3  # of the typical change, over one interval
+GAIN = 3.0  # lets logarithms move three times as fast as the other parameters that share their optimiser
+FLOOR = 0.02  # on the spectrum, as a share of its root mean square: SDE Matching needs an inverse
+WIDTH = 16
+
+
+@dataclass(frozen=True)
+class Filter:
+    """Multiplies each mode by its `gain`, (x mode, 1, channel, y mode), and what the modes miss by `rest`."""
+
+    modes: Modes
+    gain: Tensor
+    rest: Tensor
+
+    def __call__(self, fields: Tensor) -> Tensor:
+        return (
+            self.modes.synthesise(self.modes.analyse(fields) * (self.gain - self.rest)) + self.rest[..., None] * fields
+        )
+
+    def inverse(self, fields: Tensor) -> Tensor:
+        return Filter(self.modes, 1 / self.gain, 1 / self.rest)(fields)
+
+    def deviation(self) -> Tensor:
+        """The standard deviation of filtered white noise in each cell: (channel, y, x)."""
+        modes, excess = self.modes, (self.gain - self.rest)[:, 0]
+        gram = modes.analysis.mT @ modes.analysis
+        scaled = excess[..., None] * modes.synthesis[:, None]
+        squares = (gram[:, None] @ scaled * scaled).sum(2)
+        diagonal = (scaled * modes.analysis.mT[:, None]).sum(2)
+        rows = squares + 2 * self.rest * diagonal
+        return (self.rest[..., None] ** 2 + torch.einsum("mcy,xm->cyx", rows, modes.along_x.square())).sqrt()
+
+
+class Noise(nn.Module):
+    """`kind` is one of Config.noise's. `features` counts the inputs that the kinds field and state are given.
+
+    Calibration sets `inflation` and `tilt`, which multiply the noise and move it between long and short waves.
+    """
+
+    inflation: Tensor
+    tilt: Tensor
+
+    def __init__(self, kind: str, shape: tuple[int, int, int], features: int, modes: Modes | None):
+        super().__init__()
+        channels = shape[0]
+        self.kind, self.modes = kind, modes
+        self.level = nn.Parameter(torch.zeros(1, channels, 1, 1))
+        self.cells = nn.Parameter(torch.zeros(shape)) if kind == "cell" else None
+        self.spectrum = None if modes is None else nn.Parameter(torch.zeros(BANDS + 1, channels))
+        self.network = None
+        if kind in ("field", "state") and features:
+            head = nn.Conv2d(WIDTH, channels, 1, bias=False)
+            nn.init.zeros_(head.weight)
+            self.network = nn.ModuleDict({"hidden": nn.Conv2d(features, WIDTH, 1), "head": head})
+        self.register_buffer("inflation", torch.zeros(channels))
+        self.register_buffer("tilt", torch.zeros(channels))
+
+    def log_spread(self, features: Tensor | None) -> Tensor:
+        """The logarithm of the noise that one interval gathers. It broadcasts to (batch, channel, y, x)."""
+        total = math.log(INITIAL_NOISE) + GAIN * self.level + self.inflation[:, None, None]
+        if self.cells is not None:
+            total = total + self.cells
+        if self.network is not None:
+            total = total + self.network["head"](self.network["hidden"](features).tanh())
+        return total
+
+    def operator(self) -> Filter | None:
+        """The filter that correlates white noise, and keeps its mean square. None if the noise stays white."""
+        if self.modes is None or self.spectrum is None:
+            return None
+        slope = torch.linspace(1, -1, BANDS + 1, device=self.tilt.device)[:, None]
+        knots = GAIN * self.spectrum + slope * self.tilt
+        gain, rest = (self.modes.bands @ knots).exp().mT[:, None], knots[-1, :, None].exp()
+        kept = self.modes.wavenumber.numel() / (len(self.modes.along_x) * self.modes.analysis.shape[1])
+        size = (kept * gain.square().mean((0, 1, 3))[:, None] + (1 - kept) * rest.square()).sqrt()
+        return Filter(self.modes, gain / size + FLOOR, rest / size + FLOOR)

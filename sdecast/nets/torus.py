@@ -1,0 +1,74 @@
+"""Transport on a doubly periodic plane: -u . grad z + L z + b, with u and L spectral filters of the state."""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+from sdesolve import fields
+
+WIDTH = 64
+SPEED_UNIT = 3.0  # cells an interval, for each unit of the state
+LINEAR_UNIT = 0.3
+FORCING_UNIT = 0.02
+MOST_DAMPING = 5.0  # for each interval, at the shortest wave along an axis
+COURANT = 1.1  # cells a step at the fastest point. A uniform flow would allow 0.9, but jets are narrow.
+FEWEST_STEPS, MOST_STEPS = 4, 256
+
+
+class TorusTransport(nn.Module):
+    """Each channel moves with its own velocity, which has a rotational and a divergent part.
+
+    One small network of the wavevector gives every filter. It is told nothing else of the physics.
+    """
+
+    features: Tensor
+    k: Tensor
+
+    def __init__(self, shape: tuple[int, int, int]):
+        super().__init__()
+        self.channels, self.shape = shape[0], shape[1:]
+        k = fields.wavenumbers(self.shape).float()
+        size = k.norm(dim=0)
+        x, y = k / size.clamp(min=1e-9)
+        longest = 2 * math.pi / max(self.shape)
+        features = [size.clamp(min=longest / 2).log(), longest * 4 / size.clamp(min=longest), size - 2, (size / 3) ** 4]
+        self.register_buffer("features", torch.stack([*features, (x * x - y * y) / 4, x * y / 2], -1), persistent=False)
+        self.register_buffer("k", k, persistent=False)
+        self.hidden = nn.Sequential(nn.Linear(6, WIDTH), nn.SiLU(), nn.Linear(WIDTH, WIDTH), nn.SiLU())
+        self.head = nn.Linear(WIDTH, self.channels * (1 + 5 * self.channels))
+        self.forcing = nn.Parameter(torch.zeros(shape))
+        for parameter in self.head.parameters():
+            nn.init.zeros_(parameter)
+
+    def _filters(self) -> Tensor:
+        """From the state's spectrum to those of -u, -v and L z, stacked: (3 channels, channels, y, kx)."""
+        outputs = self.head(self.hidden(self.features)).movedim(-1, 0)
+        rotation, divergence, growth, east, north = outputs[self.channels :].unflatten(0, (5, self.channels, -1))
+        size = self.k.norm(dim=0)
+        x, y = self.k / size.clamp(min=1e-9)
+        velocity = -1j * SPEED_UNIT * torch.cat([divergence * x - rotation * y, divergence * y + rotation * x])
+        # Damping has a term of its own, since it is never negative and spans orders of magnitude.
+        damping = MOST_DAMPING * (3 * outputs[: self.channels] - 2).sigmoid() * (size / math.pi) ** 2
+        real = LINEAR_UNIT * growth - damping.movedim(0, -1).diag_embed().movedim((-2, -1), (0, 1))
+        return torch.cat([velocity, torch.complex(real, LINEAR_UNIT * (east * x + north * y))])
+
+    def drift(self, *_: object) -> Callable[[Tensor, Tensor], Tensor]:
+        """The change in one interval as a function of the state and the time features. The filters are made once."""
+        filters, forcing = self._filters(), FORCING_UNIT * self.forcing
+
+        def drift(z: Tensor, _: Tensor) -> Tensor:
+            q = torch.fft.rfft2(z, norm="forward")
+            velocity, linear = fields.apply_filters(filters, q).unflatten(1, (3, -1)).transpose(0, 1).split(2)
+            change = fields.advection(velocity, q, self.shape) + linear[0]
+            return torch.fft.irfft2(change, self.shape, norm="forward") + forcing
+
+        return drift
+
+    @torch.no_grad()
+    def stable_steps(self, z: Tensor) -> int:
+        """The Runge-Kutta steps that one interval needs, for states like z."""
+        spectra = fields.apply_filters(self._filters()[: 2 * self.channels], torch.fft.rfft2(z, norm="forward"))
+        speeds = torch.fft.irfft2(spectra, self.shape, norm="forward").unflatten(1, (2, -1)).abs().sum(1)
+        return min(MOST_STEPS, max(FEWEST_STEPS, math.ceil(float(speeds.max().nan_to_num()) / COURANT)))

@@ -1,0 +1,30 @@
+"""The learning rate of a stage, and how its minutes become a number of steps.
+
+The rate warms up, holds, and falls linearly over the last DECAY_SHARE of the steps. While it holds, the number
+of steps plays no part. So a stage can time itself first, and still equal a run that was given that number.
+"""
+
+import math
+from collections.abc import Sequence
+
+DECAY_SHARE = 0.7
+TIMED_SHARE = 0.25
+
+
+def rate(step: int, total: int | None, warm_up: int) -> float:
+    """The factor on the peak learning rate at `step`, which counts from 0."""
+    return min(1.0, (step + 1) / warm_up, 1.0 if total is None else (total - step) / (DECAY_SHARE * total))
+
+
+def total_steps(step: int, durations: Sequence[float], spent: float, allowed: float) -> int | None:
+    """The stage's number of steps, once it has `spent` enough of its `allowed` seconds on `step` steps to tell."""
+    if spent < TIMED_SHARE * allowed:
+        return None
+    settled = durations[len(durations) // 2 :]  # the first steps compile kernels
+    affordable = step + int((allowed - spent) * len(settled) / sum(settled))
+    return max(affordable, step, math.ceil((step - 1) / (1 - DECAY_SHARE)) + (step > 1))
+
+
+def validation_steps(total: int, count: int) -> set[int]:
+    """`count` steps that divide the fall of the rate evenly. The last is the stage's end."""
+    return {math.ceil(total * (1 - DECAY_SHARE * index / count)) for index in range(count)}
