@@ -1,146 +1,225 @@
-"""Scoring a model's forecasts against data, beside persistence and climatology."""
+"""Scoring forecasts against data, beside persistence and climatology, one start and lead at a time."""
 
+import math
 import warnings
-from collections.abc import Iterable
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
 import xarray as xr
+from torch import Tensor
 from tqdm import tqdm
 
-from ..checks import check_count, check_seed
-from ..data.layout import times_of
-from ..data.series import at_times, spread_evenly
-from ..forecasting.ensemble import run_ensembles
+from .. import ranks
+from ..checks import check_count
+from ..data.series import Series
 from ..model import Model
-from ..nets.stepping import Stepping
 from ..sizes import require_memory
-from ..times import HOUR, Duration, Time, parse_leads, parse_time, show_duration, show_span, show_time
-from .scores import ensemble_terms, finalise, gaussian_terms
+from ..times import HOUR, Duration, Time, show_span
+from .cases import PERIODS, Cases, Leads
+from .channels import coordinates, pooling
+from .diagnostics import Diagnostics, state_at
+from .example import Example
+from .forecasts import LEAD, ModelForecasts, StoredForecasts
+from .intervals import blocks_of, with_intervals
+from .published import published_tables
+from .scores import ensemble_terms, gaussian_terms, in_both_conventions, rank_shares, with_roots
+from .spectra import power_spectrum, wavenumbers
+from .tally import Tally, tally_on_all_ranks
 
-FORECASTS = ("model", "persistence", "climatology")
-USUAL_LEADS = np.array([1, 3, 6, 12, 24, 48, 72]) * HOUR
+DEFAULT_MEMBERS = 8
+BYTES_PER_VALUE = 40  # an ensemble's float32, and the float64 copies and indices that sorting it takes
+ABSURD = 20  # times the worst error of persistence
 
 
 def score(
-    model: Model,
+    model: Model | xr.Dataset,
     data: xr.Dataset,
-    leads: Duration | Iterable[Duration] | None = None,
-    members: int = 8,
+    leads: Leads | None = None,
+    members: int | None = None,
     seed: int = 0,
     start: Time | None = None,
     end: Time | None = None,
     max_starts: int = 100,
+    method: str | None = None,
     dt: Duration | None = None,
     progress: bool = False,
+    period: str = "test",
+    place: Sequence[float] | None = None,
+    variables: Sequence[str] | None = None,
 ) -> xr.Dataset:
-    """Forecast from the times of `data` and score against its later times, one initial time after another.
+    """Score a model's forecasts, or stored ones, against `data`. Under torchrun, every process must call it.
 
     Args:
-        leads: By default, those of 1, 3, 6, 12, 24, 48 and 72 hours that the data can verify.
-        start, end: The first and last initial time. By default, the model's test period.
-        max_starts: If there are more starts (initial times times trajectories), a spread of the times is scored.
-        members, seed, dt, progress: As for `Model.forecast`.
+        model: A model, which forecasts from the times of `data`, or a dataset of forecasts from any source.
+        leads: By default, those that the data can verify: of 1, 3, 6, 12, 24, 48 and 72 hours, or of those stored.
+        members, seed, method, dt: As for `Model.forecast`, with 8 members by default. Only for a model.
+        start, end: The first and last initial time. By default, those of `period`, or all that are stored.
+        max_starts: If there are more starts (initial times times trajectories), an even spread of them is scored.
+        period: "test", or "validation", which reads nothing of the test period. A simulation that the model was not
+            trained on is test data from its first time on.
+        place: Where the plume is taken: (latitude, longitude), or (y, x).
+        variables: Those of the stored forecasts to score. By default, all that the data hold.
 
     Returns:
-        `rmse`, `crps` and `spread_skill` over (forecast, channel, prediction_timedelta), area-weighted and in physical
-        units, and the number of `starts` behind each lead. Climatology is the normal distribution with the training
-        period's mean and standard deviation in each cell.
+        `rmse`, `crps`, `spread_skill` and `bias` over (forecast, channel, prediction_timedelta), area-weighted and in
+        physical units, each with a 95% interval as NAME_low and NAME_high; the same in the convention of Andrae et
+        al.; rank histograms, spectra, one forecast's maps, and the diagnostics. docs/verification.md lists them all.
     """
-    check_count("members", members, least=2)
     check_count("max_starts", max_starts)
-    check_seed(seed)
-    times, stepping = times_of(data), model.stepping_for(dt=dt)
+    if period not in PERIODS:
+        raise ValueError(f"period is {period!r}, but must be {' or '.join(PERIODS)}.")
+    if not isinstance(data, xr.Dataset):
+        raise TypeError(f"The data must be an xarray Dataset, not {type(data).__name__}.")
     if data.sizes.get("number", 1) > 1:
         raise ValueError("The data hold an ensemble, but scores need one truth. Select one entry of 'number'.")
-    runs = data.sizes.get("trajectory", 1)
-    initial_times = _period(model, data, start, end)
-    lead_times = _verifiable_leads(leads, model.interval, initial_times, times)
-    size = 4 * np.prod((runs, members, len(lead_times), *model.layout.shape), dtype=float)
-    require_memory(size, f"{runs * members:,} members x {len(lead_times):,} leads", "Ask for fewer members or leads.")
+    source: ModelForecasts | StoredForecasts
+    if isinstance(model, Model):
+        _refuse("A model is scored on all its variables", variables=variables)
+        members = DEFAULT_MEMBERS if members is None else members
+        source = ModelForecasts(model, data, members, seed, model.stepping_for(method, dt))
+    elif isinstance(model, xr.Dataset):
+        _refuse("Stored forecasts are scored as they are", members=members, seed=seed or None, method=method, dt=dt)
+        source = StoredForecasts(model, data, variables)
+    else:
+        raise TypeError(f"model must be a Model or an xarray Dataset of forecasts, not {type(model).__name__}.")
+    size = BYTES_PER_VALUE * float(source.members) * math.prod(source.layout.shape)
+    require_memory(size, f"Scoring {source.members:,} members at one lead", "Ask for fewer members or variables.")
 
-    verifiable = np.isin(initial_times[:, None] + lead_times, times)
-    usable = np.flatnonzero(verifiable.any(1))
-    chosen = usable[spread_evenly(len(usable), max(1, max_starts // max(1, runs)))]
-    chosen = np.union1d(chosen, verifiable.argmax(0)[~verifiable[chosen].any(0)])  # Every lead keeps a start.
+    cases = source.cases(leads, period, start, end, max_starts)
+    overlap = _overlap(*source.overlap(cases), expected=period == "validation")
+    scoring = _Scoring(source, cases, place)
+    diagnostics = Diagnostics(model, data, cases) if isinstance(model, Model) and model.dynamics.continuous else None
 
-    sums = np.zeros((len(FORECASTS), len(lead_times), 3, len(model.layout.channels)))
-    for row in tqdm(chosen, desc="scoring", unit="time", disable=None if progress else True):
-        due = verifiable[row]
-        sums[:, due] += _terms(model, data, initial_times[row], lead_times[due], members, seed, stepping)
-    counts = runs * verifiable[chosen].sum(0)
+    def work(tally: Tally) -> None:
+        scoring.add(tally, progress)
+        if diagnostics:
+            diagnostics.add(tally)
 
-    dims = ("forecast", "prediction_timedelta", "channel")
-    scores = xr.Dataset(
-        {name: (dims, values) for name, values in finalise(sums / counts[:, None, None]).items()},
-        {
-            "forecast": list(FORECASTS),
-            "channel": model.layout.channels,
-            "unit": ("channel", model.layout.units),
-            "prediction_timedelta": lead_times,
-            "starts": ("prediction_timedelta", counts),
-            "time": initial_times[chosen],
-        },
-        {"members": members, "seed": seed, "dt_hours": stepping.hours, "available_times": len(usable)},
+    tally = tally_on_all_ranks(work)
+    contents = (
+        coordinates(source.layout) | scoring.variables(tally) | (diagnostics.variables(tally) if diagnostics else {})
     )
-    return scores.transpose("forecast", "channel", ...)
+    attrs = source.attrs | {
+        "members": source.members,
+        "scored_starts": len(cases),
+        "available_starts": cases.available,
+        "overlap": overlap,
+        "climatology": scoring.climatology.description,
+    }
+    if isinstance(model, Model):
+        attrs["interval_hours"] = model.interval / HOUR
+    scores = xr.Dataset(contents | {"published_as": ("channel", published_tables(source.layout))}, attrs=attrs)
+    if isinstance(source, StoredForecasts):
+        _warn_if_absurd(scores)
+    return scores.set_coords(["unit", "pooled_in", "published_as", "starts", "blocks"])
 
 
-def _period(model: Model, data: xr.Dataset, start: Time | None, end: Time | None) -> np.ndarray:
-    """The data's times from `start` to `end`, rising."""
-    times, test_from = np.sort(times_of(data)), model.split.test_from
-    last = times[-1] if end is None else parse_time(end, "end")
-    first = test_from if start is None else parse_time(start, "start")
-    if start is None and "trajectory" in data.dims and times[-1] < test_from:
-        first = times[0]  # A simulation's dates are nominal, so another run may well end before the test period.
-    chosen = times[(first <= times) & (times <= last)]
-    if not len(chosen):
-        whose = ", where the model's test period starts," if start is None else ""
-        raise ValueError(
-            f"The data run from {show_span(times)}, with no time from {show_time(first)}{whose} to {show_time(last)}. "
-            "Choose another start or end."
-        )
-    if chosen[0] < test_from:
+def _refuse(reason: str, **settings: Any) -> None:
+    if given := [name for name, value in settings.items() if value is not None]:
+        raise ValueError(f"{reason}. Leave out {' and '.join(given)}.")
+
+
+def _overlap(trained: np.ndarray, validated: np.ndarray, expected: bool) -> str:
+    """What to tell the reader about scored times that the model has seen. It is a warning too, unless `expected`."""
+    if len(trained):
+        message = f"The scored times overlap training ({show_span(trained)}), so the scores are too good."
+    elif len(validated):
+        message = f"The scored times overlap validation ({show_span(validated)}), which helped to choose the model."
+    else:
+        return ""
+    if (len(trained) or not expected) and ranks.rank() == 0:
+        warnings.warn(message, stacklevel=3)
+    return message
+
+
+def _warn_if_absurd(scores: xr.Dataset) -> None:
+    """Catch another unit, which attributes cannot do if they are absent or wrong."""
+    best = scores["rmse"].sel(forecast="model").min(LEAD).values
+    yardstick = scores["rmse"].sel(forecast="persistence").max(LEAD).values
+    for index in np.flatnonzero((best > ABSURD * yardstick) & (yardstick > 0))[: int(ranks.rank() == 0)]:
         warnings.warn(
-            f"Scoring starts at {show_time(chosen[0])}, before the model's test period ({show_time(test_from)}). "
-            "If it was trained or validated on these data, the scores are too good.",
+            f"The forecasts of {str(scores['channel'].values[index])!r} are {best[index] / yardstick[index]:.0f} times "
+            "as far from the data as persistence is. Check their unit.",
             stacklevel=3,
         )
-    return chosen
 
 
-def _verifiable_leads(
-    leads: Duration | Iterable[Duration] | None, interval: np.timedelta64, initial_times: np.ndarray, times: np.ndarray
-) -> np.ndarray:
-    wanted = parse_leads([interval, *USUAL_LEADS] if leads is None else leads)
-    if wanted[0] == 0 * HOUR:
-        raise ValueError("A lead of zero is the initial state, and has no score. Leave it out.")
-    found = np.array([np.isin(initial_times + lead, times).any() for lead in wanted])
-    if not (found.any() if leads is None else found.all()):
-        raise ValueError(
-            f"A lead of {show_duration(wanted[~found][0])} cannot be scored: the data hold no state that long after "
-            f"any initial time from {show_span(initial_times)}."
-        )
-    return wanted[found]
+class _Scoring:
+    """The sums behind the scores, rank histograms and spectra of `cases`."""
 
+    def __init__(self, source: ModelForecasts | StoredForecasts, cases: Cases, place: Sequence[float] | None):
+        self.source, self.cases, self.grid = source, cases, source.layout.grid
+        self.climatology, self.example = source.climatology(cases), Example(cases, self.grid, place)
+        self.pooling, self.weights = pooling(source.layout), torch.from_numpy(self.grid.weights())
+        self.blocks = np.full(cases.due.shape, -1, np.int8)
+        for column, due in enumerate(cases.due.T):
+            self.blocks[due, column] = blocks_of(cases.runs[due], cases.times[due], cases.leads[column])
 
-def _terms(
-    model: Model, data: xr.Dataset, time: np.datetime64, leads: np.ndarray, members: int, seed: int, stepping: Stepping
-) -> np.ndarray:
-    """The terms of one initial time, (forecast, lead, term, channel), summed over trajectories."""
-    starts = model.starts(at_times(data, np.array([time])))
-    truths = torch.from_numpy(model.layout.read(at_times(data, time + leads))[:, 0])
-    ensembles = torch.from_numpy(run_ensembles(model.dynamics, starts, leads, members, seed, stepping))
-    weights, climate = torch.from_numpy(model.layout.grid.weights()), model.climate()
-    terms = [
-        [
-            (
-                ensemble_terms(ensemble[:, lead], truth[lead], weights),
-                ensemble_terms(torch.from_numpy(start.states), truth[lead], weights),
-                gaussian_terms(*climate, truth[lead], weights),
-            )
-            for lead in range(len(leads))
+    def add(self, tally: Tally, progress: bool) -> None:
+        """Add this process's share of the starts."""
+        cases, share = self.cases, ranks.share(len(self.cases))
+        if not share:
+            return
+        series = Series.open(self.source.data, self.source.layout, cases.only(share).times_read())
+        hidden = None if progress and ranks.rank() == 0 else True
+        with tqdm(desc="scoring", total=int(cases.due[share].sum()), unit="ensemble", disable=hidden) as bar:
+            for group in cases.groups(share, self.source.group_size):
+                runs, times, columns = cases.runs[group], cases.times[group], np.flatnonzero(cases.due[group[0]])
+                initial = [state_at(series, run, time) for run, time in zip(runs, times, strict=True)]
+                for column, ensembles in zip(
+                    columns, self.source.stream(runs, times, cases.leads[columns]), strict=True
+                ):
+                    for start, before, members in zip(group, initial, ensembles, strict=True):
+                        truth = state_at(series, cases.runs[start], cases.times[start] + cases.leads[column])
+                        self._add_ensemble(tally, start, column, members, before.to(members), truth.to(members))
+                    bar.update(len(group))
+
+    def _add_ensemble(
+        self, tally: Tally, start: int, column: int, members: Tensor, before: Tensor, truth: Tensor
+    ) -> None:
+        lead, weights = self.cases.leads[column], self.weights.to(members.device)
+        terms = [ensemble_terms(members, truth, weights), ensemble_terms(before[None], truth, weights)]
+        if self.climatology.description:
+            mean, std = self.climatology(self.cases.times[start] + lead)
+            terms.append(gaussian_terms(mean.to(truth), std.to(truth), truth, weights))
+        tally.add(("terms", column, int(self.blocks[start, column])), with_roots(np.stack(terms) @ self.pooling.T))
+        tally.add(("ranks", column), self.pooling @ rank_shares(members, truth, weights).T)
+        power = power_spectrum(torch.cat([truth[None], members.mean(0)[None], members]), self.grid)
+        tally.add(("spectrum", column), self.pooling @ np.stack([power[0], power[2:].mean(0), power[1]]))
+        if start == self.example.start:
+            self.example.add(tally, lead, members, truth)
+
+    def variables(self, tally: Tally) -> dict[str, Any]:
+        columns = range(len(self.cases.leads))
+        keys = [
+            [("terms", column, int(block)) for block in np.unique(each[each >= 0])]
+            for column, each in enumerate(self.blocks.T)
         ]
-        for start, ensemble, truth in zip(starts, ensembles, truths, strict=True)
-    ]
-    return np.sum(terms, 0).swapaxes(0, 1)
+        by_lead = [
+            with_intervals(
+                np.stack([tally.sums[key] for key in blocks]),
+                np.array([tally.counts[key] for key in blocks]),
+                in_both_conventions,
+            )
+            for blocks in keys
+        ]
+
+        def along_leads(name: str) -> np.ndarray:
+            return np.stack([tally.mean((name, column)) for column in columns], -2)
+
+        dims = ("forecast", "channel", LEAD)
+        return {
+            **{name: (dims, np.stack([scores[name] for scores in by_lead], -1)) for name in by_lead[0]},
+            "forecast": ["model", "persistence", *["climatology"] * bool(self.climatology.description)],
+            LEAD: self.cases.leads,
+            "starts": (LEAD, self.cases.due.sum(0)),
+            "blocks": (LEAD, [len(blocks) for blocks in keys]),
+            "time": np.unique(self.cases.times),
+            "rank_histogram": (("channel", LEAD, "rank"), along_leads("ranks")),
+            "source": ["truth", "members", "ensemble mean"],
+            "wavenumber": wavenumbers(self.grid),
+            "spectrum": (("source", "channel", LEAD, "wavenumber"), along_leads("spectrum")),
+            **self.example.variables(tally),
+        }

@@ -1,71 +1,75 @@
-"""One picture of a model: maps of a forecast of its first channel, above that channel's scores."""
+"""One picture of a result: maps of a forecast of its first channel, above that channel's scores."""
 
 from pathlib import Path
 
 import matplotlib
-import numpy as np
 import xarray as xr
 from matplotlib.figure import Figure, SubFigure
 
-from ..data.layout import times_of
-from ..data.series import at_times
-from ..forecasting.ensemble import run_ensembles
-from ..model import Model
-from ..times import HOUR, show_duration, show_time
+from ..times import HOUR, show_duration
+from .charts import Scale
+from .page import STYLES, map_aspect
 from .scores import METRICS
+from .tables import LEAD, table_columns
 
-STYLES = {"model": "o-C0", "persistence": "s--C1", "climatology": "^:C7"}
+WIDTH, MAP_WIDTH, CURVES_HEIGHT = 12, 2.4, 3  # inches
 
 
-def draw(scores: xr.Dataset, model: Model, data: xr.Dataset, path: Path) -> None:
-    """Save the picture of the first start behind `scores`, with the members that were scored."""
-    time, leads = scores["time"].values[0], scores["prediction_timedelta"].values
-    leads = leads[np.isin(time + leads, times_of(data))]
-    leads = leads[np.unique([0, len(leads) // 2, len(leads) - 1])]
-    start = model.starts(at_times(data, np.array([time])))[0]
-    settings = scores.members, scores.seed, model.stepping_for(dt=f"{scores.dt_hours}h")
-    ensemble = run_ensembles(model.dynamics, [start], leads, *settings)[0, :, :, 0]
-    truths = model.layout.read(at_times(data, time + leads))[0, 0, :, 0]
-
-    rows, columns = model.layout.grid.shape
-    height = len(leads) * (2.5 * np.clip(rows / columns, 0.3, 1.2) + 0.1) + 0.6
-    name, unit = model.layout.channels[0], model.layout.units[0]
+def draw(scores: xr.Dataset, path: Path) -> None:
+    scores = scores.isel(channel=0, field=0)
+    name, unit, members = scores["channel"].item(), scores["unit"].item(), scores.attrs["members"]
+    aspect = map_aspect(scores)
+    height = scores.sizes["example_lead"] * (MAP_WIDTH / max(aspect, 0.8) + 0.1) + 0.8
     with matplotlib.rc_context({"text.parse_math": False}):  # A dollar sign in a user's name is not mathematics.
-        figure = Figure(figsize=(12, height + 3), layout="constrained")
-        cells = figure.add_gridspec(2, height_ratios=[height, 3])
+        figure = Figure(figsize=(WIDTH, height + CURVES_HEIGHT), layout="constrained")
+        cells = figure.add_gridspec(2, height_ratios=[height, CURVES_HEIGHT])
         maps, curves = figure.add_subfigure(cells[0]), figure.add_subfigure(cells[1])
-        maps.suptitle(f"{name} from {show_time(time)}, {len(ensemble)} members")
-        _draw_maps(maps, leads, truths, ensemble, unit)
-        _draw_curves(curves, scores.isel(channel=0), unit)
+        maps.suptitle(f"{name} from {scores['example'].attrs['initial_time']}" + f", {members} members" * (members > 1))
+        _draw_maps(maps, scores["example"], aspect, unit)
+        _draw_curves(curves, scores, unit)
         figure.savefig(path, dpi=110)
 
 
-def _draw_maps(figure: SubFigure, leads: np.ndarray, truths: np.ndarray, ensemble: np.ndarray, unit: str) -> None:
-    axes = figure.subplots(len(leads), 4, squeeze=False, subplot_kw={"xticks": [], "yticks": []})
-    spread = ensemble.std(0, ddof=1)
-    panels = {"truth": truths, "ensemble mean": ensemble.mean(0), "one member": ensemble[0], "spread": spread}
-    for column, (title, fields) in zip(axes.T, panels.items(), strict=True):
-        low, high = (0, np.quantile(spread, 0.999)) if title == "spread" else np.quantile(truths, [0.002, 0.998])
-        colours = "viridis" if title == "spread" else "RdBu_r"
+def _draw_maps(figure: SubFigure, example: xr.DataArray, aspect: float, unit: str) -> None:
+    titles = {"truth": "truth", "ensemble mean": "ensemble mean", "member 0": "one member", "spread": "spread"}
+    if "spread" not in example.indexes["panel"]:
+        titles = {"truth": "truth", "ensemble mean": "forecast"}
+    leads = example["example_lead"].values
+    axes = figure.subplots(len(leads), len(titles), squeeze=False, subplot_kw={"xticks": [], "yticks": []})
+    states = Scale.of(example.sel(panel="truth").values, "state")
+    for column, (panel, title) in zip(axes.T, titles.items(), strict=True):
+        fields = example.sel(panel=panel).values
+        scale = Scale.of(fields, "positive") if panel == "spread" else states
         for axis, field in zip(column, fields, strict=True):
-            image = axis.imshow(field, origin="lower", vmin=low, vmax=high, cmap=colours)
+            image = axis.imshow(
+                field, scale.colours, origin="lower", vmin=scale.low, vmax=scale.high, extent=(0, aspect, 0, 1)
+            )
         column[0].set_title(title)
-        if title in ("one member", "spread"):
+        if title not in ("truth", "ensemble mean"):
             figure.colorbar(image, ax=column, label=unit, shrink=0.7, aspect=30)
     for axis, lead in zip(axes[:, 0], leads, strict=True):
         axis.set_ylabel(f"+{show_duration(lead)}")
 
 
 def _draw_curves(figure: SubFigure, scores: xr.Dataset, unit: str) -> None:
-    hours = scores["prediction_timedelta"].values / HOUR
-    axes = figure.subplots(1, len(METRICS))
-    for axis, (metric, title) in zip(axes, METRICS.items(), strict=True):
+    hours, columns = scores[LEAD].values / HOUR, table_columns(scores)
+    metrics = list(dict.fromkeys(metric for metric, _ in columns if metric != "bias"))
+    axes = figure.subplots(1, len(metrics))
+    for axis, metric in zip(axes, metrics, strict=True):
         ratio = metric == "spread_skill"
-        for forecast in ["model"] if ratio else STYLES:
-            axis.plot(hours, scores[metric].sel(forecast=forecast), STYLES[forecast], label=forecast)
+        for forecast in (forecast for other, forecast in columns if other == metric):
+            colour, dashed = STYLES[forecast]
+            axis.plot(
+                hours,
+                scores[metric].sel(forecast=forecast),
+                "o--" if dashed else "o-",
+                color=colour,
+                markersize=4,
+                label=forecast,
+            )
         if ratio:
             axis.axhline(1, color="black", linewidth=0.8)
         axis.update_datalim([(0, 0)])  # so that the margin above is a share of the whole range
         axis.autoscale()
-        axis.set(xlabel="lead (h)", ylabel="" if ratio else unit, title=title, xlim=(0, None), ylim=(0, None))
+        axis.set(xlabel="lead (h)", ylabel="" if ratio else unit, title=METRICS[metric], xlim=(0, None), ylim=(0, None))
     axes[0].legend()

@@ -4,7 +4,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-METRICS = {"rmse": "RMSE", "crps": "CRPS", "spread_skill": "spread/skill"}
+METRICS = {"rmse": "RMSE", "crps": "CRPS", "spread_skill": "spread/skill", "bias": "bias"}
+CONVENTIONS = {
+    "fair": {metric: metric for metric in METRICS},
+    "andrae": {"rmse": "andrae_rmse", "crps": "andrae_crps", "spread_skill": "andrae_spread_skill", "bias": "bias"},
+}
+"""For each convention, the name under which a result holds each metric."""
 
 
 def fair_crps(members: Tensor, truth: Tensor) -> Tensor:
@@ -22,28 +27,58 @@ def gaussian_crps(mean: Tensor, std: Tensor, truth: Tensor) -> Tensor:
     return torch.where(std > 0, crps, (truth - mean).abs())
 
 
-def ensemble_terms(members: Tensor, truth: Tensor, weights: Tensor) -> np.ndarray:
-    """Area means of squared error, CRPS and variance, (3, channel), for members shaped (member, channel, y, x).
+def area_mean(fields: Tensor, weights: Tensor) -> np.ndarray:
+    """The mean over the last two axes, for `weights` of mean 1."""
+    return (fields * weights).mean((-2, -1)).cpu().numpy()
 
-    The variance is unbiased and inflated by (M + 1) / M, so that a calibrated ensemble has spread/skill 1.
+
+def ensemble_terms(members: Tensor, truth: Tensor, weights: Tensor) -> np.ndarray:
+    """Area means, (5, channel), for members shaped (member, channel, y, x).
+
+    The terms are the squared error, the fair CRPS, the variance, the error, and the CRPS whose pair term divides by
+    M^2. The variance is unbiased and inflated by (M + 1) / M, so that a calibrated ensemble has spread/skill 1.
     """
     members, count = members.double(), len(members)
-    variance = members.var(0) * (count + 1) / count if count > 1 else torch.zeros_like(members[0])
-    return _area_means(members.mean(0) - truth, fair_crps(members, truth), variance, weights)
+    mean, crps = members.mean(0), fair_crps(members, truth)
+    variance = (members - mean).square().sum(0) * (count + 1) / (count * max(1, count - 1))
+    biased_crps = crps.lerp((members - truth).abs().mean(0), 1 / count)
+    return area_mean(torch.stack([(mean - truth).square(), crps, variance, mean - truth, biased_crps]), weights)
 
 
 def gaussian_terms(mean: Tensor, std: Tensor, truth: Tensor, weights: Tensor) -> np.ndarray:
     """The same terms for a normal distribution at each point."""
     mean, std = mean.double(), std.double()
-    return _area_means(mean - truth, gaussian_crps(mean, std, truth), std.square(), weights)
+    crps = gaussian_crps(mean, std, truth)
+    return area_mean(torch.stack([(mean - truth).square(), crps, std.square(), mean - truth, crps]), weights)
 
 
-def _area_means(error: Tensor, crps: Tensor, variance: Tensor, weights: Tensor) -> np.ndarray:
-    return (torch.stack([error.square(), crps, variance]) * weights).mean((-2, -1)).numpy()
+def with_roots(terms: np.ndarray) -> np.ndarray:
+    """One start's terms, followed by its own RMSE and spread/skill, which Andrae et al. average over starts."""
+    scores = finalise(terms)
+    return np.concatenate([terms, np.stack([scores["rmse"], scores["spread_skill"]], -2)], -2)
 
 
 def finalise(mean_terms: np.ndarray) -> dict[str, np.ndarray]:
-    """The scores named in METRICS, from terms shaped (..., 3, channel) that are averaged over forecasts."""
-    squared_error, crps, variance = np.moveaxis(mean_terms, -2, 0)
+    """The scores named in METRICS, from terms shaped (..., term, channel) that are averaged over starts."""
+    squared_error, crps, variance, error = np.moveaxis(mean_terms, -2, 0)[:4]
     with np.errstate(divide="ignore", invalid="ignore"):
-        return dict(zip(METRICS, (np.sqrt(squared_error), crps, np.sqrt(variance / squared_error)), strict=True))
+        spread_skill = np.sqrt(variance / squared_error)
+    return {"rmse": np.sqrt(squared_error), "crps": crps, "spread_skill": spread_skill, "bias": error}
+
+
+def in_both_conventions(mean_terms: np.ndarray) -> dict[str, np.ndarray]:
+    """Every score named in CONVENTIONS, from the results of `with_roots`, averaged over starts."""
+    crps, rmse, spread_skill = np.moveaxis(mean_terms, -2, 0)[4:]
+    return finalise(mean_terms) | {"andrae_rmse": rmse, "andrae_crps": crps, "andrae_spread_skill": spread_skill}
+
+
+def rank_shares(members: Tensor, truth: Tensor, weights: Tensor) -> np.ndarray:
+    """The share of the area where the truth lies above 0, 1, ..., M members, shaped (M + 1, channel).
+
+    Where it ties with members, the cell is divided evenly among the ranks that it could take.
+    """
+    below, ties = (members < truth).sum(0), (members == truth).sum(0)
+    share = (weights.double() / (ties + 1) / truth[0].numel()).flatten(1)
+    steps = share.new_zeros(len(truth), len(members) + 2)
+    steps.scatter_add_(1, below.flatten(1), share).scatter_add_(1, (below + ties + 1).flatten(1), -share)
+    return steps.cumsum(1)[:, :-1].clamp(min=0).T.cpu().numpy()

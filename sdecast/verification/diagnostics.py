@@ -1,0 +1,151 @@
+"""What a continuous-time model has learned, apart from its forecasts: its drift, its noise and its posterior."""
+
+import warnings
+from typing import Any
+
+import numpy as np
+import torch
+import xarray as xr
+from torch import Tensor
+
+from .. import ranks
+from ..data.axes import time_name, times_of
+from ..data.layout import Layout, Variable
+from ..data.series import Series, spread_evenly
+from ..data.units import same_units
+from ..model import Model
+from ..times import HOUR
+from .cases import Cases
+from .channels import pooling
+from .scores import area_mean
+from .spectra import power_spectrum
+from .tally import Tally
+
+TENDENCY = "tendency"
+MOST_STARTS, MOST_OFFSETS = 100, 11
+PER_HOUR = {"h-1": 1.0, "s-1": 3600.0}
+
+
+def true_tendency(data: xr.Dataset, layout: Layout) -> np.ndarray | None:
+    """The data's `tendency` at their first time, per hour, as (run, channel, y, x), for a model of one variable."""
+    if TENDENCY not in data or len(layout.variables) > 1 or time_name(data) in data[TENDENCY].dims:
+        return None
+    (variable,), units = layout.variables, str(data[TENDENCY].attrs.get("units", ""))
+    factors = [factor for rate, factor in PER_HOUR.items() if units and same_units(units, f"{variable.units} {rate}")]
+    if not factors:
+        needed = " or ".join(repr(f"{variable.units} {rate}") for rate in PER_HOUR)
+        warnings.warn(f"{TENDENCY!r} is left out: its unit is {units!r}, but must be {needed}.", stacklevel=4)
+        return None
+    field = data[[TENDENCY]].assign_coords(time=times_of(data).min())
+    return factors[0] * Layout(layout.grid, (Variable(TENDENCY, units, variable.levels),)).read(field)[:, 0, 0]
+
+
+class Diagnostics:
+    """The diagnostics at an even spread of the scored starts, each where the data allow it."""
+
+    def __init__(self, model: Model, data: xr.Dataset, cases: Cases):
+        self.model, self.data, self.pooling = model, data, pooling(model.layout)
+        self.weights = torch.from_numpy(model.layout.grid.weights())
+        self.cases = cases = cases.only(spread_evenly(len(cases), MOST_STARTS))
+        self.has_end = np.isin(cases.times + model.interval, cases.truth_times)
+
+        at_first = cases.times == cases.truth_times[0]
+        self.true = true_tendency(data, model.layout) if at_first.any() else None
+        # All tendencies are compared at the same starts.
+        self.has_drift = np.ones(len(cases), bool) if self.true is None else at_first
+        self.differenced = bool((self.has_drift & self.has_end).any())
+        self.has_drift = self.has_drift & (self.has_end | (not self.differenced))
+        self.references = ["true tendency"] * (self.true is not None) + ["finite difference"] * self.differenced
+
+        bounds = np.searchsorted(cases.truth_times, [cases.times, cases.times + model.interval])
+        inside = [
+            cases.truth_times[first + 1 : last] - time for time, first, last in zip(cases.times, *bounds, strict=True)
+        ]
+        offsets = np.unique(np.concatenate(inside)) if self.has_end.any() else cases.leads[:0]
+        offsets = offsets[spread_evenly(len(offsets), MOST_OFFSETS)]
+        has_offset = np.isin(cases.times[:, None] + offsets, cases.truth_times) & self.has_end[:, None]
+        self.offsets, self.has_offset = offsets[has_offset.any(0)], has_offset[:, has_offset.any(0)]
+
+    @torch.no_grad()
+    def add(self, tally: Tally) -> None:
+        """Add this process's share of the starts."""
+        cases, share = self.cases, ranks.share(len(self.cases))
+        if not share:
+            return
+        later = cases.times[share, None] + np.array([0 * HOUR, self.model.interval, *self.offsets])
+        series = Series.open(self.data, self.model.layout, np.intersect1d(later, cases.truth_times))
+        for start in share:
+            run, time = cases.runs[start], cases.times[start]
+            before = state_at(series, run, time)
+            after = state_at(series, run, time + self.model.interval) if self.has_end[start] else before
+            tally.add("noise", self._ask("noise_strength", time, before).square().numpy())
+            if self.has_drift[start]:
+                self._add_drift(tally, start, before, after)
+            if self.has_offset[start].any():
+                self._add_between(tally, start, before, after, series)
+
+    def _ask(self, method: str, time: np.datetime64, *states: Tensor, **options: np.ndarray) -> Tensor:
+        """A method of the dynamics, for one start."""
+        dynamics = self.model.dynamics
+        result = getattr(dynamics, method)(*(x[None].to(dynamics.device) for x in states), np.array([time]), **options)
+        if not result.isfinite().all():
+            raise FloatingPointError(f"The model's {method} is not finite. Train it again.")
+        return result.squeeze(-4).cpu()
+
+    def _add_drift(self, tally: Tally, start: int, before: Tensor, after: Tensor) -> None:
+        fields = [self._ask("tendency", self.cases.times[start], before)]
+        if self.true is not None:
+            fields.append(torch.from_numpy(self.true[self.cases.runs[start]]))
+        if self.differenced:
+            fields.append((after - before) / float(self.model.interval / HOUR))
+        rates = torch.stack(fields).double()
+        tally.add("tendency_square", area_mean(rates.square(), self.weights))
+        tally.add("tendency_error", area_mean((rates[:, None] - rates[1:]).square(), self.weights))
+        tally.add("tendency_spectrum", power_spectrum(rates, self.model.layout.grid))
+        if start == self.has_drift.argmax():
+            tally.add("tendency_map", rates.float().numpy())
+
+    def _add_between(self, tally: Tally, start: int, before: Tensor, after: Tensor, series: Series) -> None:
+        run, time, offsets = self.cases.runs[start], self.cases.times[start], self.offsets[self.has_offset[start]]
+        fractions = offsets / self.model.interval
+        means = self._ask("between", time, before, after, fractions=fractions)
+        middle = np.abs(self.offsets / self.model.interval - 0.5).argmin()
+        for offset, fraction, mean in zip(offsets, fractions, means, strict=True):
+            truth, guesses = state_at(series, run, time + offset), torch.stack([mean, before.lerp(after, fraction)])
+            tally.add(("between", offset), area_mean((guesses - truth).double().square(), self.weights))
+            if offset == self.offsets[middle] and start == self.has_offset[:, middle].argmax():
+                tally.add(("between_map", offset), (guesses - truth).numpy())
+
+    def variables(self, tally: Tally) -> dict[str, Any]:
+        def root(key: Any) -> np.ndarray:
+            return np.sqrt(tally.mean(key) @ self.pooling.T)
+
+        maps = ("field", "y", "x")
+        result: dict[str, Any] = {
+            "noise_strength": (maps, np.sqrt(tally.mean("noise"))),
+            "rate": ["learned drift", *self.references],
+            "tendency_rms": (("rate", "channel"), root("tendency_square"), {"starts": int(self.has_drift.sum())}),
+            "tendency_spectrum": (("rate", "channel", "wavenumber"), self.pooling @ tally.mean("tendency_spectrum")),
+            "tendency_map": (("rate", *maps), tally.sums["tendency_map"]),
+        }
+        if self.references:
+            result["reference"] = self.references
+            result["tendency_error"] = (("rate", "reference", "channel"), root("tendency_error"))
+        if len(self.offsets):
+            shown = next(offset for offset in self.offsets if ("between_map", offset) in tally)
+            errors = np.stack([root(("between", offset)) for offset in self.offsets], 1)
+            result |= {
+                "interpolation": ["posterior mean", "straight line"],
+                "offset": self.offsets,
+                "between_rmse": (("interpolation", "offset", "channel"), errors),
+                "between_error_map": (
+                    ("interpolation", *maps),
+                    tally.sums["between_map", shown],
+                    {"offset_hours": shown / HOUR},
+                ),
+            }
+        return result
+
+
+def state_at(series: Series, run: int, time: np.datetime64) -> Tensor:
+    return torch.from_numpy(series.take(np.array([[run, np.searchsorted(series.times, time)]]), 0)[0, 0])

@@ -1,0 +1,26 @@
+"""Opening what `evaluate` is given: a model or a forecast file, and the data to score it against."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import xarray as xr
+
+from ..data.sources import expand, open_data, open_file
+from ..files import ZARR_MARKERS
+from ..folder import load
+from ..model import Model
+from .diagnostics import TENDENCY
+
+
+def open_inputs(
+    name: str, data: list[str], variables: Sequence[str] | None, device: str
+) -> tuple[Model | xr.Dataset, xr.Dataset]:
+    path = Path(name).expanduser()
+    if path.is_file() or "://" in name or any((path / marker).exists() for marker in ZARR_MARKERS):
+        return open_file(name), open_data(data, variables)
+    model = load(name, device)
+    truth = open_data(data, model.layout.names)
+    if "trajectory" in truth.dims and len(data) == 1 and len(expand(data[0])) == 1:
+        whole = open_file(data[0])  # open_data keeps only what varies in time, which a true tendency does not.
+        truth = truth.assign({TENDENCY: whole[TENDENCY]} if TENDENCY in whole else {})
+    return model, truth
