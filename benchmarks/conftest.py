@@ -14,6 +14,15 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # or jax takes 
 LINES = []
 
 
+def pytest_addoption(parser):
+    parser.addoption("--all-peers", action="store_true", help="also time the peers that are far behind another")
+
+
+@pytest.fixture
+def all_peers(request):
+    return request.config.getoption("--all-peers")
+
+
 @pytest.fixture(params=["cpu", "cuda"])
 def device(request):
     if request.param == "cuda" and not torch.cuda.is_available():
@@ -43,7 +52,7 @@ def report(request, benchmark):
 
 
 @pytest.fixture
-def race(benchmark, report):
+def race(benchmark, report, all_peers):
     """Holds the fastest peer's time over ours to a target. `scale` multiplies the peers' times."""
 
     def run(ours, peers, target, scale=1, over_torchsde=0):
@@ -51,13 +60,14 @@ def race(benchmark, report):
         first = once(ours)
         if benchmark.disabled:  # a run that only fills the compilers' caches
             return [once(task) for task in peers.values()]
-        mine, times = time_together(ours, peers)
+        mine, times = time_together(ours, peers, patient=all_peers or over_torchsde > 0)
         times = {name: scale * seconds for name, seconds in times.items()}
-        benchmark.pedantic(ours, rounds=max(1, min(50, int(0.1 / mine))))
+        benchmark.pedantic(ours, rounds=max(1, min(50, int(0.05 / mine))))
         mine = min(mine, benchmark.stats.stats.min)
         ratio = min(times.values()) / mine
         benchmark.extra_info.update(seconds=mine, first_call=first, peers=times, ratio=ratio, target=target)
-        others = ", ".join(f"{name} {1e3 * seconds:.4g}" for name, seconds in sorted(times.items(), key=lambda x: x[1]))
+        others = ", ".join(f"{name} {1e3 * times[name]:.4g}" for name in sorted(times, key=times.get))
+        others = others.replace(" inf", " stopped")
         verdict = "met" if ratio >= target else "MISSED"
         report(f"{ratio:7.2f}x  {target:4.2g}x {verdict:7}{1e3 * mine:9.4g} ms  first {first:5.2f} s | {others}")
         assert ratio >= target, f"{ratio:.2f} times the fastest peer, but the target is {target}"

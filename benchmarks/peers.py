@@ -114,11 +114,13 @@ def with_diffrax(workload, steps, solver="Euler", tree=False, area=False, **opti
     return member_by_member if workload.noise or solver == "ItoMilstein" else solve
 
 
-def peers(workload, paths, steps, device, gradient=False, compiled=True):
+def peers(workload, paths, steps, device, gradient=False, everyone=True):
+    """On few paths the compiled step and diffrax trail the scan, and take seconds to compile: `everyone` adds them."""
+    everyone = everyone or paths > 100 or not HAS_JAX
     y0 = torch.tensor(workload.y0(paths), device=device)
-    found = torch_peers(workload.sde(device), y0, steps, gradient, workload.noise, compiled)
+    found = torch_peers(workload.sde(device), y0, steps, gradient, workload.noise, everyone)
     if HAS_JAX:
         found["jax scan"] = jax_task(scan(workload, steps), workload, paths, device, gradient)
-    if HAS_DIFFRAX and not gradient:  # UnsafeBrownianPath cannot be differentiated in reverse
+    if HAS_DIFFRAX and everyone and not gradient:  # UnsafeBrownianPath cannot be differentiated in reverse
         found["diffrax"] = jax_task(with_diffrax(workload, steps), workload, paths, device, False)
     return found

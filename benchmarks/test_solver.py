@@ -29,10 +29,10 @@ GPU_TARGETS = {"target": 3, "over_torchsde": 50}
 
 
 @pytest.mark.parametrize("row", HEADLINE)
-def test_headline(race, device, row):
+def test_headline(race, device, all_peers, row):
     workload, paths, steps, gradient, target = HEADLINE[row]
     task = workload, paths, steps, device, gradient
-    race(ours(*task), peers(*task), **({"target": target} if device == "cpu" else GPU_TARGETS))
+    race(ours(*task), peers(*task, all_peers), **({"target": target} if device == "cpu" else GPU_TARGETS))
 
 
 @pytest.mark.parametrize("row", LARGE)
@@ -45,13 +45,10 @@ def test_large(race, cuda, row):
 
 @pytest.mark.parametrize("paths", [1, 100, 100_000])
 @pytest.mark.parametrize("workload", OTHERS, ids=lambda workload: workload.name)
-def test_other(race, device, workload, paths):
-    """On 100,000 paths a CPU peer needs up to minutes, so it takes a twentieth of the steps and its time is scaled.
-
-    Compiling the torch step takes longer than all the rest, and only pays on large batches.
-    """
+def test_other(race, device, all_peers, workload, paths):
+    """On 100,000 paths a CPU peer needs minutes, so it takes a twentieth of the steps and its time is scaled."""
     scale = 20 if paths > 100 and device == "cpu" else 1
-    others = peers(workload, paths, 1000 // scale, device, compiled=paths > 100)
+    others = peers(workload, paths, 1000 // scale, device, everyone=all_peers)
     race(ours(workload, paths, 1000, device), others, 1 if paths == 1 else 2, scale)
 
 

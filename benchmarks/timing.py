@@ -1,5 +1,8 @@
 """Wall-clock timing of tasks that may run on a GPU."""
 
+import contextlib
+import math
+import signal
 import time
 
 import torch
@@ -31,16 +34,41 @@ def least(task, seconds):
     return min(times)
 
 
-def time_together(ours, peers):
-    """Our least time and each peer's. Those in the running take turns, so that a noisy spell hits them alike."""
+class _OutOfTimeError(BaseException):
+    pass
+
+
+def _stop(*_):
+    raise _OutOfTimeError
+
+
+def within(task, seconds):
+    """The time of one run, or infinity if it had to be stopped."""
+    previous = signal.signal(signal.SIGALRM, _stop)
+    with contextlib.suppress(_OutOfTimeError):
+        signal.setitimer(signal.ITIMER_REAL, seconds)
+        try:
+            return once(task)
+        finally:
+            signal.setitimer(signal.ITIMER_REAL, 0)
+            signal.signal(signal.SIGALRM, previous)
+    return math.inf
+
+
+def time_together(ours, peers, patient=True):
+    """Our least time and each peer's. Those in the running take turns, so that a noisy spell hits them alike.
+
+    Unless `patient`, a peer is stopped once it has taken three times as long as another, and 0.2 s to warm up.
+    """
     peers, times = {name: finished(task) for name, task in peers.items()}, {}
-    for name, task in peers.items():
-        times[name] = once(task)
+    for name in sorted(peers, key=lambda name: name not in COMPILED):
+        hurried = times and not patient and name not in COMPILED
+        times[name] = within(peers[name], 0.2 + 3 * min(times.values())) if hurried else once(peers[name])
         if name in COMPILED or times[name] < 1:
-            times[name] = once(task)
+            times[name] = once(peers[name])
     mine = once(ours)
-    for _ in range(4 if min(times.values()) < 1 else 1):
-        mine = min(mine, least(ours, 0.1))
+    for _ in range(4 if min(times.values()) < 0.25 else 1):
+        mine = min(mine, least(ours, 0.05))
         for name in [name for name, seconds in times.items() if seconds < min(1, 3 * min(times.values()))]:
-            times[name] = min(times[name], least(peers[name], 0.1))
+            times[name] = min(times[name], least(peers[name], 0.05))
     return mine, times

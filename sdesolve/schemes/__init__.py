@@ -26,6 +26,11 @@ class Scheme:
     parts: int = 1
     carries: bool = False
 
+    @property
+    def states(self) -> int:
+        """How many tensors a step takes and returns."""
+        return 4 if self.carries else 1
+
     def accepts(self, sde_type: str, kind: str) -> bool:
         """With additive noise the two calculi agree."""
         return kind in self.orders and (sde_type in self.calculi or kind == "additive")

@@ -30,7 +30,7 @@ class Plan:
         self.dtype, self.count = dtype, 0
         self.stages: list[Stage] = []
         self._stored: dict[Node, Node] = {}
-        state, parts = self._fresh(4 if scheme.carries else 1), scheme.noise_parts(form)
+        state, parts = self._fresh(scheme.states), scheme.noise_parts(form)
         normals = [slot("noise", k, dtype) for k in range(parts)] if drawn else self._fresh(parts)
         step = Step([slot("clock", j, dtype) for j in range(len(CLOCK))], normals)
         call = functools.cache(self._call)

@@ -37,7 +37,7 @@ class ReplayedStep(FusedStep):
     def _stepper(self, segment: Segment) -> Stepper:
         y0, noise = self.problem.y0, self._given_noise(segment)
         events, plain = segment.events(y0.dtype, y0.device), super()._stepper(segment)
-        count = 4 if self.problem.scheme.carries else 1
+        count = self.problem.scheme.states
         for replay in self._replays.values():
             replay.confirm()
 

@@ -54,7 +54,7 @@ def _fused(graphs: Graphs, scheme: Scheme, form: Form, size: int, noise: tuple[i
             return dense(v, g, size, False)
         return total(context, context.map(Node.__mul__, Symbol(g, (1, size, m), 0), Symbol(v, (1, 1, m), 0)), -1).node
 
-    widths = [size, size, size * m if form.matrix else size, size][: 4 if scheme.carries else 1]
+    widths = [size, size, size * m if form.matrix else size, size][: scheme.states]
     state = [slot("state", sum(widths[:n]), dtype, width) for n, width in enumerate(widths)]
     normals = [slot(f"noise{k}", 0, dtype, width) for k, width in enumerate(noise)]
     step = Step([slot("clock", j, dtype) for j in range(len(CLOCK))], normals)

@@ -94,6 +94,24 @@ def test_importing_sdesolve_loads_no_compiler():
     assert python(loaded) == "[]"
 
 
+def test_the_solver_needs_no_triton_and_leaves_the_name_kernels_to_hugging_face(tmp_path):
+    (tmp_path / "kernels").mkdir()
+    (tmp_path / "kernels/__init__.py").write_text("owner = 'Hugging Face'")
+    code = f"""if True:
+        import sys
+        sys.modules['triton'] = None
+        sys.path.append({str(tmp_path)!r})
+        import torch, sdesolve, kernels
+        sde, y0 = sdesolve.SDE(lambda t, y: -y, lambda t, y: 0), torch.ones(1)
+        print(kernels.owner, round(sdesolve.sdeint(sde, y0, [0, 1], method='euler')[1].item(), 2))
+        try:
+            sdesolve.sdeint(sde, y0, [0, 1], backend='triton')
+        except ValueError as error:
+            print(error)"""
+    solved, refused = python(code).splitlines()
+    assert solved == "Hugging Face 0.37" and "pip install triton" in refused
+
+
 @pytest.mark.parametrize("field", [False, True], ids=["members", "field"])
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_indexing_is_right_beyond_two_to_the_31_elements(backend, field):

@@ -1,3 +1,4 @@
+import itertools
 import math
 
 import pytest
@@ -62,7 +63,10 @@ def test_a_noise_operator_correlates_the_increments_and_gets_a_gradient(method):
     y0 = torch.zeros(20_000, 3, 2).double()
     y = sdeint(sde, y0, [0, 1], dt=0.25, method=method, seed=0)[1]
     torch.testing.assert_close(y.flatten(0, 1).T.cov(), 4 * L @ L.T, rtol=0.03, atol=0)
-    assert_like_torch(sde, y0[:5], [0, 0.07, 0.1], [L], method=method)
+    for solver, tier in itertools.product((sdeint, sdesolve.sdeint_adjoint), (None, "step")):
+        assert_like_torch(sde, y0[:5], [0, 0.07, 0.1], [L], method=method, solver=solver, tier=tier)
+        y = solver(sde, y0[:5], [0, 0.07, 0.1], dt=0.05, method=method, tier=tier).sum()
+        assert_close((torch.autograd.grad(y, L)[0] * L).sum(), y)  # y is linear in L
 
 
 @pytest.mark.parametrize(
