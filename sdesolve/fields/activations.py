@@ -1,5 +1,7 @@
 """Norms and nonlinearities for fields shaped (batch, channels, y, x)."""
 
+from functools import partial
+
 from torch import Tensor
 from torch.nn import functional
 
@@ -47,7 +49,7 @@ def group_norm_silu(x: Tensor, groups: int, weight: Tensor, bias: Tensor, eps: f
         return definition(x, weight, bias)
     return run_kernel(
         definition,
-        lambda *inputs: norm.forward(*inputs, groups, eps),  # type: ignore[call-arg]
-        lambda seed, _, *saved: norm.backward(seed, *saved),
+        partial(norm.forward, groups=groups, eps=eps),
+        lambda seed, _, *saved: partial(norm.backward, groups=groups)(seed, *saved),
         *(x, weight, bias),
     )

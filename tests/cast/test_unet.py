@@ -7,7 +7,6 @@ from sdecast.nets import fast
 from sdecast.nets.paper import PaperUNet
 from sdecast.nets.unet import UNet, WrappedConv
 
-
 both_networks = pytest.mark.parametrize("kind", [UNet, PaperUNet])
 
 

@@ -26,6 +26,8 @@ def _write_convolution(k: Writer, rows: int, vectors: int, add: bool) -> None:
 
         def store(row: Number, column: Number, sums: Number) -> None:
             at = cell(row) * outputs + column
+            for stream in (out, residual)[: 1 + add]:
+                (stream + (at + CELLS * outputs)).prefetch()
             out[at] = sums + bias[column] + residual[at] if add else sums + bias[column]
 
         shape = k.minimum(cells - first, CELLS), outputs, inputs

@@ -1,117 +1,137 @@
-"""Group norm and SiLU in two passes over a channels-last field, whose channels are a multiple of 8.
+"""Group norm and SiLU on a channels-last field, whose channels are a multiple of 8.
 
-The first pass sums over each row of the grid, torch combines those few sums, and the second pass applies them.
+An item is one member, so that the second pass over it finds it in the cache.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
-import torch
 from torch import Tensor
 
-from .routine import channels_last, native_lanes, new_field, routine
+from .routine import channels_last, dense, native_lanes, new_field, routine
 
 if TYPE_CHECKING:
     from .language import Number, Pointer, Writer
 
 
-class _Rows:
-    """An item is one row of one member. `numbers` holds some values for each member and channel."""
+class _Member:
+    """Passes over a member's cells, and over its groups."""
 
-    def __init__(self, k: Writer, count: int) -> None:
-        self.k, self._count = k, count
-        (self.ny, self.nx, self.width), (self._numbers,) = k.integers(3), k.pointers(1)
+    def __init__(self, k: Writer) -> None:
+        self.k = k
+        self.ny, self.nx, self.width, self.group = k.integers(4)
+        self.row, self.per_cell = self.nx * self.width, 1 / k.as_float(self.ny * self.nx)
 
-    def strips(self) -> Iterator[tuple[Number, Number, list[Number]]]:
-        """The row, its first channel, and the numbers for that vector of channels."""
-        for row in self.k.items():
-            for c in self.k.range(self.width, self.k.lanes):
-                start = row // self.ny * self._count
-                yield row, c, [self._numbers[(start + i) * self.width + c] for i in range(self._count)]
+    def channels(self) -> Iterator[Number]:
+        return self.k.range(self.width, self.k.lanes)
 
-    def cells(self, row: Number, c: Number) -> Iterator[Number]:
-        for i in self.k.range(self.nx):
-            yield (row * self.nx + i) * self.width + c
+    def cells(self, member: Number) -> Iterator[tuple[Number, Number]]:
+        """The index of each vector, and its first channel."""
+        for cell in self.k.range(self.ny * self.nx):
+            for c in self.channels():
+                yield member * self.ny * self.row + cell * self.width + c, c
 
-    def store(self, out: Pointer, row: Number, c: Number, sums: list[Pointer]) -> None:
-        for i, total in enumerate(sums):
-            out[(row * len(sums) + i) * self.width + c] = total[0]
+    def sums(
+        self,
+        member: Number,
+        targets: Sequence[Pointer],
+        streams: Sequence[Pointer],
+        terms: Callable[[Number, Number], Sequence[Number]],
+    ) -> None:
+        """Each channel's sums of `terms(index, channel)`. Rows are summed first, which keeps long sums accurate."""
+        for c in self.channels():
+            for target in targets:
+                target[c] = 0
+        for y in self.k.range(self.ny):
+            for c in self.channels():
+                totals = self.k.registers(len(targets))
+                for i in self.k.range(self.nx):
+                    at = (member * self.ny + y) * self.row + i * self.width + c
+                    for stream in streams:
+                        (stream + (at + self.row)).prefetch()
+                    for total, term in zip(totals, terms(at, c), strict=True):
+                        total[0] += term
+                for target, total in zip(targets, totals, strict=True):
+                    target[c] += total[0]
+
+    def group_means(self, target: Pointer, term: Callable[[Number], Number]) -> None:
+        """Give each channel its group's mean of `term(channel)`."""
+        for group in self.k.range(self.width // self.group):
+            (total,) = self.k.registers(1)
+            for i in self.k.range(self.group):
+                total[0] += term(group * self.group + i)
+            for i in self.k.range(self.group):
+                target.put(group * self.group + i, total[0] / self.k.as_float(self.group))
 
 
-def _sigmoid(u: Number) -> Number:
-    return 1 / (1 + u.k.exp(-u))
+def _write_forward(k: Writer) -> None:
+    m, (x, weight, bias, eps, out, statistics) = _Member(k), k.pointers(6)
+    first, second = k.remaining_scratch(), k.remaining_scratch() + m.width
 
-
-def _write_moments(k: Writer) -> None:
-    rows, (x, out) = _Rows(k, 1), k.pointers(2)
-    for row, c, (origin,) in rows.strips():
-        first, second = sums = k.registers(2)
-        for at in rows.cells(row, c):
-            offset = x[at] - origin
-            first[0] += offset
-            second[0] += offset * offset
-        rows.store(out, row, c, sums)
-
-
-def _write_activation(k: Writer) -> None:
-    rows, (x, out) = _Rows(k, 3), k.pointers(2)
-    for row, c, (mean, scale, bias) in rows.strips():
-        for at in rows.cells(row, c):
-            u = (x[at] - mean) * scale + bias
+    def one(member: Number) -> None:
+        mean, precision = (statistics + (2 * member + i) * m.width for i in range(2))
+        # Moments about a typical value do not cancel.
+        origin = x + ((member * m.ny + m.ny // 2) * m.row + m.nx // 2 * m.width)
+        m.sums(member, (first, second), [x], lambda at, c: (offset := x[at] - origin[c], offset * offset))
+        for c in m.channels():
+            shift = first[c] * m.per_cell
+            first[c], second[c] = origin[c] + shift, second[c] * m.per_cell - shift * shift
+        m.group_means(mean, first.splat)
+        m.group_means(precision, lambda c: second.splat(c) + (gap := first.splat(c) - mean.splat(c)) * gap)
+        for c in m.channels():
+            precision[c] = 1 / k.sqrt(k.where(precision[c] < 0, k.vector(0), precision[c]) + eps.splat(0))
+            first[c] = precision[c] * weight[c]
+        for at, c in m.cells(member):
+            u = (x[at] - mean[c]) * first[c] + bias[c]
             out[at] = u / (1 + k.exp(-u))
 
+    for item in k.items():
+        one(item)
 
-def _write_activation_adjoint(k: Writer) -> None:
-    rows, (x, seed, out, row_sums) = _Rows(k, 3), k.pointers(4)
-    for row, c, (mean, scale, bias) in rows.strips():
-        first, second = sums = k.registers(2)
-        for at in rows.cells(row, c):
-            offset = x[at] - mean
-            s = _sigmoid(u := offset * scale + bias)
+
+def _write_backward(k: Writer) -> None:
+    m, (x, weight, bias, statistics, seed, out, affine) = _Member(k), k.pointers(7)
+    shift, slope = k.remaining_scratch(), k.remaining_scratch() + m.width
+
+    def one(member: Number) -> None:
+        mean, precision = (statistics + (2 * member + i) * m.width for i in range(2))
+        for_weight, for_bias = (affine + (2 * member + i) * m.width for i in range(2))
+
+        def through_silu(at: Number, c: Number) -> tuple[Number, Number]:
+            normal = (x[at] - mean[c]) * precision[c]
+            u = normal * weight[c] + bias[c]
+            s = 1 / (1 + k.exp(-u))
             out[at] = gradient = seed[at] * s * (1 + u * (1 - s))
-            first[0] += gradient
-            second[0] += gradient * offset
-        rows.store(row_sums, row, c, sums)
+            return gradient * normal, gradient
+
+        m.sums(member, (for_weight, for_bias), [x, seed, out], through_silu)
+        m.group_means(shift, lambda c: for_bias.splat(c) * weight.splat(c) * m.per_cell)
+        m.group_means(slope, lambda c: for_weight.splat(c) * weight.splat(c) * precision.splat(c) * m.per_cell)
+        for at, c in m.cells(member):
+            out[at] = precision[c] * (out[at] * weight[c] - shift[c] - (x[at] - mean[c]) * slope[c])
+
+    for item in k.items():
+        one(item)
 
 
-def _write_norm_adjoint(k: Writer) -> None:
-    rows, (x, out) = _Rows(k, 4), k.pointers(2)
-    for row, c, (mean, scale, shift, slope) in rows.strips():
-        for at in rows.cells(row, c):
-            out[at] = out[at] * scale - shift - (x[at] - mean) * slope
-
-
-def _launch(write: Callable[..., None], numbers: list[Tensor], x: Tensor, *others: Tensor) -> None:
-    """`numbers` broadcast to (batch, groups, channels in a group)."""
+def _launch(write: Callable[..., None], groups: int, x: Tensor, weight: Tensor, bias: Tensor, *others: Tensor) -> None:
     batch, width, ny, nx = x.shape
-    table = torch.stack(torch.broadcast_tensors(*numbers), 1).contiguous()
-    routine(write, math.gcd(native_lanes(), width))(batch * ny, ny, nx, width, table, x, *others)
+    arrays = channels_last(x), dense(weight), dense(bias), *others
+    routine(write, math.gcd(native_lanes(), width))(batch, ny, nx, width, width // groups, *arrays, scratch=2 * width)
 
 
-def forward(x: Tensor, weight: Tensor, bias: Tensor, groups: int, eps: float) -> tuple[Tensor, Tensor, Tensor]:
-    """The result, and each group's mean and reciprocal standard deviation."""
-    x, (batch, width, ny, nx) = channels_last(x), x.shape
-    sums, out = x.new_empty(batch, ny, 2, groups, width // groups), new_field(x, width)
-    origin = x[:, :, ny // 2, nx // 2].view(batch, groups, -1)  # moments about a typical value do not cancel
-    _launch(_write_moments, [origin], x, sums)
-    first, second = sums.sum(1).div_(ny * nx).unbind(1)
-    mean = (means := origin + first).mean(2, keepdim=True)
-    variance = (second - first.square()).clamp_(min=0).add_((means - mean).square_()).mean(2, keepdim=True)
-    precision = variance.add_(eps).rsqrt_()
-    _launch(_write_activation, [mean, precision * weight.view(groups, -1), bias.view(groups, -1)], x, out)
-    return out, mean, precision
+def forward(x: Tensor, weight: Tensor, bias: Tensor, groups: int, eps: float) -> tuple[Tensor, Tensor]:
+    """The result, and each channel's mean and reciprocal standard deviation."""
+    out, statistics = new_field(x, x.shape[1]), x.new_empty(len(x), 2, x.shape[1])
+    _launch(_write_forward, groups, x, weight, bias, x.new_full((), eps), out, statistics)
+    return out, statistics
 
 
-def backward(seed: Tensor, x: Tensor, weight: Tensor, bias: Tensor, mean: Tensor, precision: Tensor) -> list[Tensor]:
+def backward(seed: Tensor, x: Tensor, weight: Tensor, bias: Tensor, statistics: Tensor, groups: int) -> list[Tensor]:
     """The gradients for x, weight and bias."""
-    x, (batch, width, ny, nx), groups = channels_last(x), x.shape, mean.shape[1]
-    sums, out = x.new_empty(batch, ny, 2, groups, width // groups), new_field(x, width)
-    scale = precision * weight.view(groups, -1)
-    _launch(_write_activation_adjoint, [mean, scale, bias.view(groups, -1)], x, channels_last(seed), out, sums)
-    first, second = sums.sum(1).unbind(1)
-    shift, slope = ((total * scale).mean(2, keepdim=True) / (ny * nx) for total in (first, second))
-    _launch(_write_norm_adjoint, [mean, scale, shift, slope * precision.square()], x, out)
-    return [out, (second * precision).sum(0).flatten(), first.sum(0).flatten()]
+    out, affine = new_field(x, x.shape[1]), x.new_empty(statistics.shape)
+    _launch(_write_backward, groups, x, weight, bias, statistics, channels_last(seed), out, affine)
+    return [out, *affine.sum(0)]

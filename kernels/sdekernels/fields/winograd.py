@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from .language import Number, Pointer, Writer
 
 A, B = math.sqrt(0.5), math.sqrt(2)
-"""The interpolation points are 0, +-A, +-B and infinity, with A B = 1. Points this close to 1 keep the rounding errors small."""
+"""The interpolation points are 0, +-A, +-B and infinity, with A B = 1. Points near 1 keep rounding errors small."""
 GROUP, GRADIENT_GROUP = 12, 16
 """Tiles that are transformed together. A group and the transformed weights share the L2 cache."""
 POINTS = 36
