@@ -11,10 +11,11 @@ from matplotlib.axes import Axes
 from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 from matplotlib.image import imsave
-from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
+from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, MultipleLocator, NullLocator
 
 MOST_PIXELS = 360
 MOST_MARKERS = 16
+HOUR_TICKS = (1, 2, 3, 6, 12, 24, 48, 120, 240)
 _STYLE = {
     "svg.fonttype": "none",
     "svg.hashsalt": "sdecast",
@@ -78,11 +79,11 @@ def map_image(field: np.ndarray, scale: Scale) -> str:
 
 
 def curves(lines: Sequence[Line], xlabel: str, level: float | None = None) -> str:
-    """`lines` on linear axes, which take in `level` and mark it."""
+    """`lines` over hours, on linear axes, which take in `level` and mark it."""
     with matplotlib.rc_context(_STYLE):
         figure, axes = _new_chart(xlabel)
         for line in lines:
-            _plot(axes, line, "o" if len(line.x) <= MOST_MARKERS and line.label else "")
+            _plot(axes, line, "o" if len(line.x) <= MOST_MARKERS and line.width > 1 else "")
         if level is not None:
             axes.axhline(level, color="black", linewidth=0.7)
             axes.update_datalim([(0, level)])
@@ -98,7 +99,9 @@ def curves(lines: Sequence[Line], xlabel: str, level: float | None = None) -> st
                     axes.vlines(line.x, *band, color=line.colour, alpha=0.5, linewidth=0.8)
         never_negative = level is not None and not any((line.y < 0).any() for line in lines)
         axes.set(xlim=(0, None), ylim=(max(low, 0) if never_negative else low, high))
-        axes.xaxis.set_major_locator(MaxNLocator(6, steps=[1, 1.2, 2, 2.4, 3, 6, 10]))
+        last = axes.get_xlim()[1]
+        if 2 < last < 7 * HOUR_TICKS[-1]:
+            axes.xaxis.set_major_locator(MultipleLocator(next(step for step in HOUR_TICKS if last < 7 * step)))
         return _svg(figure)
 
 

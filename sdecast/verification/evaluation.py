@@ -189,7 +189,7 @@ class _Scoring:
         power = power_spectrum(torch.cat([truth[None], members.mean(0)[None], members]), self.grid)
         tally.add(("spectrum", column), self.pooling @ np.stack([power[0], power[2:].mean(0), power[1]]))
         if start == self.example.start:
-            self.example.add(tally, lead, members, truth)
+            self.example.add(tally, lead, members, before, truth)
 
     def variables(self, tally: Tally) -> dict[str, Any]:
         columns = range(len(self.cases.leads))

@@ -47,7 +47,9 @@ class Example:
         self.time, self.leads = cases.times[self.start], cases.leads[cases.due[self.start]]
         self.grid, self.cell = grid, nearest_cell(grid, place)
 
-    def add(self, tally: Tally, lead: np.timedelta64, members: Tensor, truth: Tensor) -> None:
+    def add(self, tally: Tally, lead: np.timedelta64, members: Tensor, initial: Tensor, truth: Tensor) -> None:
+        if lead == self.leads[0]:
+            tally.add("plume_start", initial[..., *self.cell].cpu().numpy())
         tally.add(
             ("plume", lead), torch.cat([truth[None], members[:MOST_PLUME_MEMBERS]])[..., *self.cell].cpu().numpy()
         )
@@ -58,12 +60,13 @@ class Example:
     def variables(self, tally: Tally) -> dict[str, Any]:
         maps = np.stack([tally.sums["example", lead] for lead in showcase(self.leads)])
         plume = np.stack([tally.sums["plume", lead] for lead in self.leads])
+        plume = np.insert(plume, 0, tally.sums["plume_start"], axis=0)
         place = {"place_y": self.grid.y[self.cell[0]], "place_x": self.grid.x[self.cell[1]]}
         return {
             "example_lead": showcase(self.leads),
             "panel": list(PANELS[: maps.shape[1]]),
             "example": (("example_lead", "panel", "field", "y", "x"), maps, {"initial_time": show_time(self.time)}),
-            "plume_lead": self.leads,
+            "plume_lead": np.insert(self.leads, 0, 0),
             "plume": (("plume_lead", "number", "field"), plume[:, 1:], place),
             "plume_truth": (("plume_lead", "field"), plume[:, 0]),
         }

@@ -139,14 +139,14 @@ def _scores(channel: xr.Dataset, curves: bool) -> Block:
             assert line.band is not None
             low, high = (_number(bound[index]) for bound in line.band)
             shown = line.label == "model" and low != "nan"
-            table[-1].append(_number(line.y[index]) + f" ({low} to {high})" * shown)
+            table[-1].append(_number(line.y[index]) + f"\n{low} to {high}" * shown)
     if not curves:
         return Block("Scores", "", table=table)
     panels = []
     for metric in dict.fromkeys(metric for metric, _ in columns):
         own = [line for (other, _), line in lines.items() if other == metric]
         panels.append(Panel(METRICS[metric], charts.curves(own, "lead (h)", float(metric == "spread_skill"))))
-    note = "Shading is the 95% confidence interval."
+    note = "Shading, and the range under a number, are 95% confidence intervals."
     if (channel["blocks"] < 2).any():
         note += " A lead has none where the period is too short to hold two independent forecasts."
     return Block("Scores", note, [panels], [line for (metric, _), line in lines.items() if metric == "rmse"], table)
@@ -154,6 +154,8 @@ def _scores(channel: xr.Dataset, curves: bool) -> Block:
 
 def _published(channel: xr.Dataset) -> Block:
     key, panels = channel["published_as"].item(), []
+    reach = 4 * max(hours for rows in TABLES[key].values() for hours in rows)  # Beyond it, they would be specks.
+    channel = channel.isel({LEAD: slice(max(1, int((channel[LEAD].values / HOUR <= reach).sum())))})
     for column, metric in enumerate(("rmse", "crps"), 1):
         lines = [_score_line(channel, CONVENTIONS["andrae"][metric], "model")]
         for (label, rows), colour in zip(TABLES[key].items(), (BLACK, GREEN, PINK), strict=False):
@@ -205,9 +207,8 @@ def _example(channel: xr.Dataset) -> Block:
 
 def _plume(channel: xr.Dataset) -> Block:
     hours, plume = channel["plume_lead"].values / HOUR, channel["plume"]
-    lines = [Line("", hours, member, BLUE + "70", width=0.8) for member in plume.values.T]
+    lines = [Line("members" * (i == 0), hours, each, BLUE + "90", width=0.8) for i, each in enumerate(plume.values.T)]
     lines += [Line("truth", hours, channel["plume_truth"].values, *STYLES["truth"])]
-    lines[0] = Line("members", hours, lines[0].y, lines[0].colour, width=0.8)
     place = _place(channel, f"{plume.attrs['place_y']:g}", f"{plume.attrs['place_x']:g}")
     panel = Panel(place, charts.curves(lines, "lead (h)"))
     return Block("Plume", "The same forecast in one cell, at the scored leads.", [[panel]], lines)

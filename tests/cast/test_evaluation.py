@@ -9,6 +9,7 @@ import torch
 import xarray as xr
 
 import sdecast
+from sdecast.verification.page import render
 
 from .conftest import TINY, make_weather
 
@@ -37,13 +38,8 @@ TRAINING_RUNS, REFERENCE = make_runs(range(0, 180, 6), 0).drop_vars("tendency"),
 
 
 @functools.cache
-def plane_model():
-    model = sdecast.fit(TRAINING_RUNS, TINY, steps=1)
-    model.seen = (
-        model.seen
-        or sdecast.data.series.Series.open(TRAINING_RUNS, model.layout, TRAINING_RUNS.time.values[:27]).fingerprint()
-    )
-    return model
+def plane_model(**settings):
+    return sdecast.fit(TRAINING_RUNS, TINY, steps=1, **settings)
 
 
 def hours(scores):
@@ -95,10 +91,10 @@ def test_scores_equal_those_computed_from_the_forecast_with_xarray_and_scoringru
 def test_the_maps_and_the_plume_show_the_scored_forecast(model, weather):
     scores = sdecast.score(model, weather, "6h,12h", members=3, place=(44, -28)).sel(field="t850")
     forecast = model.forecast(weather.sel(time=[model.split.test_from]), "6h,12h", members=3).t850.isel(time=0)
-    np.testing.assert_allclose(scores.plume.T, forecast.sel(lat=45, lon=330), rtol=1e-6)
+    np.testing.assert_allclose(scores.plume[1:].T, forecast.sel(lat=45, lon=330), rtol=1e-6)
     np.testing.assert_allclose(scores.example.sel(panel="member 1"), forecast.sel(number=1), rtol=1e-6)
     np.testing.assert_allclose(scores.example.sel(panel="spread"), forecast.std("number", ddof=1), atol=1e-3)
-    np.testing.assert_array_equal(scores.plume_truth, weather.t850.sel(lat=45, lon=330)[33:35])
+    np.testing.assert_array_equal(scores.plume_truth, weather.t850.sel(lat=45, lon=330)[32:35])
 
 
 def test_climatology_knows_the_hour_and_the_season_and_only_the_past():
@@ -107,7 +103,7 @@ def test_climatology_knows_the_hour_and_the_season_and_only_the_past():
     initial = data.sel(time=["2022-01-18T06"])
     scores = sdecast.score(initial.expand_dims(step=[6 * HOUR]), data).sel(forecast="climatology")
     past = data.t850.sel(time=data.time < initial.time[0]).astype(float)
-    past = past.sel(time=(past.time.dt.hour == 12) & (past.time.dt.dayofyear <= 33) & (past.time.dt.dayofyear >= 3))
+    past = past.sel(time=(past.time.dt.hour == 12) & (past.time.dt.dayofyear <= 36) & (past.time.dt.dayofyear >= 7))
     truth = data.t850.sel(time="2022-01-18T12").values
     crps = scoringrules.crps_normal(truth, past.mean("time").values, past.std("time", ddof=1).values, backend="numpy")
     assert scores.crps.item() == pytest.approx(np.average(crps.mean(1), weights=np.cos(np.deg2rad(data.lat))), rel=1e-4)
@@ -179,11 +175,15 @@ def test_the_drift_and_the_posterior_are_compared_with_the_truth(monkeypatch):
     np.testing.assert_allclose(scores.noise_strength, np.square(first).mean(0) ** 0.5, rtol=1e-5)
 
 
-def test_an_autoregressive_model_is_scored_at_its_own_steps_without_diagnostics(monkeypatch, tmp_path):
-    model = plane_model()
-    monkeypatch.setattr(type(model.dynamics), "continuous", False)
-    scores = sdecast.score(model, REFERENCE, members=2)
+def test_an_autoregressive_model_is_scored_at_its_own_steps_without_diagnostics():
+    scores = sdecast.score(plane_model(method="flow"), REFERENCE, members=2)
     assert hours(scores) == [6, 12, 24] and not {"noise_strength", "tendency_map", "between_rmse"} & set(scores)
+
+
+def test_data_coarser_than_the_model_give_its_drift_with_nothing_to_compare(model, weather):
+    scores = sdecast.score(model, weather.isel(time=slice(None, None, 2)), "12h", members=2)
+    assert scores.rate.values.tolist() == ["learned drift"] and not {"tendency_error", "between_rmse"} & set(scores)
+    assert "Learned drift" in render(scores.isel(channel=[0]), "model")
 
 
 @pytest.mark.parametrize("value", [np.nan, 1e20])
@@ -257,6 +257,18 @@ def test_one_deterministic_forecast_has_its_absolute_error_as_crps(weather):
     scores = sdecast.score(forecast, weather, variables=["t850"])
     assert scores.forecast.values.tolist() == ["model", "persistence"]  # The data hold no past to take a climate from.
     assert [scores[name][0].item() for name in ("rmse", "crps", "bias")] == pytest.approx([2, 2, 2], rel=1e-4)
+
+
+def test_only_the_levels_that_the_data_hold_are_scored(weather, stored):
+    levels = xr.concat([stored.z500, 0 * stored.z500], "level").assign_coords(level=[500, 850])
+    with pytest.warns(UserWarning, match=r"lack geopotential\[850\]"):
+        scores = sdecast.score(levels.to_dataset(name="geopotential"), weather, "6h", max_starts=1)
+    assert scores.crps[0].item() == sdecast.score(stored[["z500"]], weather, "6h", max_starts=1).crps[0].item()
+
+
+def test_an_impossible_ensemble_is_refused_with_its_size(model, weather):
+    with pytest.raises(MemoryError, match=r"999,999,999 members .* GB"):
+        sdecast.score(model, weather, members=999_999_999)
 
 
 def test_stored_forecasts_warn_of_training_dates_and_of_another_unit(weather, stored):

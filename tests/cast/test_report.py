@@ -2,6 +2,7 @@
 
 import base64
 import csv
+import itertools
 import os
 import socket
 import subprocess
@@ -17,6 +18,7 @@ import xarray as xr
 import sdecast
 from sdecast import evaluate
 from sdecast.data.layout import Layout
+from sdecast.verification.inputs import open_inputs
 from sdecast.verification.published import TABLES, published_tables
 
 from .test_evaluation import HOUR, REFERENCE, plane_model
@@ -106,6 +108,25 @@ def test_a_weatherbench_store_of_forecasts_is_scored_beside_the_published_models
     assert rmse[0] == rmse[1] > 1
     text = " ".join(Page("out/report.html").text)
     assert "ARCI-24-1h, as published" in text and "The periods differ" in text and "Rank histograms" not in text
+
+
+def test_a_grib_ensemble_is_scored(weather):
+    eccodes = pytest.importorskip("eccodes")
+    grid = {"Ni": 12, "Nj": 6, "iDirectionIncrementInDegrees": 30, "jDirectionIncrementInDegrees": 30}
+    for end, lat, lon in ("First", 75, 0), ("Last", -75, 330):
+        grid |= {f"latitudeOf{end}GridPointInDegrees": lat, f"longitudeOf{end}GridPointInDegrees": lon}
+    keys = grid | {"productDefinitionTemplateNumber": 1, "shortName": "t", "level": 850, "bitsPerValue": 24}
+    with open("ensemble.grib", "wb") as stream:
+        for step, number in itertools.product((6, 12), (0, 1)):
+            message = eccodes.codes_grib_new_from_samples("regular_ll_pl_grib2")
+            for key, value in (keys | {"dataDate": 20210102, "dataTime": 0, "step": step, "number": number}).items():
+                eccodes.codes_set(message, key, value)
+            eccodes.codes_set_values(message, weather.t850.values[4 + step // 6, ::-1].ravel() + step + 2.0 * number)
+            eccodes.codes_write(message, stream)
+            eccodes.codes_release(message)
+    weather.to_netcdf("data.nc")
+    scores = sdecast.score(*open_inputs("ensemble.grib", ["data.nc"], None, "cpu")).sel(forecast="model")
+    np.testing.assert_allclose([scores.bias[0], scores.crps[0]], [[7, 13], [6, 12]], rtol=1e-4)
 
 
 def test_the_quoted_figures_are_the_published_ones(real_data):
