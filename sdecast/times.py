@@ -1,7 +1,6 @@
 """Dates and durations as people type them."""
 
 import re
-from collections.abc import Iterable
 from datetime import datetime, timedelta
 
 import numpy as np
@@ -40,18 +39,6 @@ def parse_duration(value: Duration, name: str) -> np.timedelta64:
     if not 0 <= seconds <= _LONGEST:
         raise ValueError(f"{name} is {value!r}, but must be between zero and 100 years.")
     return np.timedelta64(round(seconds), "s")
-
-
-def parse_leads(leads: Duration | Iterable[Duration]) -> np.ndarray:
-    """Distinct lead times in rising order, from a list or from text such as "15min,1h,5d"."""
-    if isinstance(leads, str):
-        leads = leads.split(",")
-    elif not isinstance(leads, Iterable):
-        leads = [leads]
-    parsed = [parse_duration(lead, "A lead time") for lead in leads]
-    if not parsed:
-        raise ValueError("No lead time was given. Give some, such as 1h,6h,5d.")
-    return np.unique(parsed).astype("m8[ns]")
 
 
 def commonest_step(times: np.ndarray) -> np.timedelta64:

@@ -40,7 +40,13 @@ def overlap(seen: dict[str, Any], data: xr.Dataset, layout: Layout, times: np.nd
     """Which of `times` of `data` hold weather that the fingerprint `seen` covers, as a mask. `layout` is the model's.
 
     Those are the times in its period, unless the values show `data` to be another run with the same dates.
+    The entry "before" may hold the fingerprint of a model that training started from.
     """
+    found = _overlap(seen, data, layout, times)
+    return found | overlap(seen["before"], data, layout, times) if seen.get("before") else found
+
+
+def _overlap(seen: dict[str, Any], data: xr.Dataset, layout: Layout, times: np.ndarray) -> np.ndarray:
     inside = (times >= parse_time(seen["first"], "first")) & (times <= parse_time(seen["last"], "last"))
     probed = np.array([parse_time(time, "probe_times") for time in seen["probe_times"].split(",")])
     if not inside.any():

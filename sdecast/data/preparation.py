@@ -221,9 +221,10 @@ def _create(partial: Path, plan: str, frame: xr.Dataset, arrays: list[_Array], l
     partial.mkdir(parents=True)
     frame.to_zarr(partial, mode="w", zarr_format=2, consolidated=False)
     _record(partial, plan, 0)
-    group, runs = zarr.open_group(partial, mode="r+"), {dim: frame.sizes[dim] for dim in RUNS if dim in frame.dims}
+    group = zarr.open_group(partial, mode="r+")
+    runs = {dim: frame.sizes[dim] for dim in RUNS if dim in frame.dims}
     for array in arrays:
-        sizes = {**runs, "time": frame.sizes["time"], **array.sizes}
+        sizes: dict[Any, int] = {**runs, "time": frame.sizes["time"], **array.sizes}
         group.create_array(
             array.name,
             shape=tuple(sizes.values()),
@@ -252,7 +253,7 @@ def _write(
 ) -> None:
     import zarr
 
-    targets = [zarr.open_array(partial / array.name, mode="r+") for array in arrays]
+    targets: list[Any] = [zarr.open_array(partial / array.name, mode="r+") for array in arrays]
     at_once = max(1, BLOCK // (4 * math.prod(reader.shape)))
     bar = tqdm(blocks[done:], "preparing", len(blocks), initial=done, unit="chunk", disable=None if progress else True)
     for count, (run, first) in enumerate(bar, done + 1):

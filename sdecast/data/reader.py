@@ -47,9 +47,10 @@ class Reader:
         require_memory(size * len(self.times), "The data", "Select fewer times or variables, or coarsen them.")
         values = np.empty((*self.runs, len(self.times), *self.shape), np.float32)
         count, times = max(1, BLOCK // size), np.arange(len(self.times))
+        trajectories, numbers = map(np.arange, self.runs)
         for first in range(0, len(times), count):
             part = slice(first, first + count)
-            self._fill(values[:, :, part], *map(np.arange, self.runs), times[part])
+            self._fill(values[:, :, part], trajectories, numbers, times[part])
         return values
 
     def states(self, runs: np.ndarray, times: np.ndarray) -> np.ndarray:

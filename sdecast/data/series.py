@@ -1,7 +1,7 @@
 """States in time order: the split by date, the windows to learn from, and the statistics to normalise with."""
 
-import functools
 import math
+import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -10,7 +10,7 @@ import numpy as np
 import xarray as xr
 
 from ..times import Time, commonest_step, parse_time, show_duration, show_span, show_time
-from .axes import RUNS, at_times, spread_evenly
+from .axes import RUNS, at_times, fields_of, spread_evenly, time_name
 from .fingerprint import fingerprint
 from .layout import Layout
 
@@ -18,6 +18,7 @@ HELD_OUT = 0.1
 IN_MEMORY = 500_000_000  # bytes
 BLOCK = 16_000_000  # bytes of states that a pass over the data holds at once
 LEAST_SAMPLE = 64  # states
+LONG_CHUNK = 8  # times
 
 
 @dataclass(frozen=True)
@@ -69,15 +70,12 @@ class Series:
         times = np.sort(times)
         data = at_times(data, times)
         runs = math.prod(data.sizes.get(dim, 1) for dim in RUNS)
+        positions = np.arange(len(times))
         if 4 * runs * len(times) * math.prod(layout.shape) > IN_MEMORY:
-            read = layout.reader(data).states
-        else:
-            values = layout.read(data).reshape(runs, len(times), *layout.shape)
-
-            def read(runs: np.ndarray, positions: np.ndarray) -> np.ndarray:
-                return values[runs, positions]
-
-        return cls(layout, times, runs, read, np.arange(len(times)))
+            _warn_of_long_chunks(data)
+            return cls(layout, times, runs, layout.reader(data).states, positions)
+        values = layout.read(data).reshape(runs, len(times), *layout.shape)
+        return cls(layout, times, runs, lambda run, position: values[run, position], positions)
 
     def cut(self, time: np.datetime64) -> tuple["Series", "Series"]:
         """The part before `time`, and the rest."""
@@ -125,18 +123,16 @@ class Series:
         """A small record for JSON. It is equal for equal data, and `fingerprint.overlap` looks for it in others."""
         return fingerprint(self)
 
-    # OLD-BEGIN
-    read = open
 
-    @functools.cached_property
-    def values(self) -> np.ndarray:
-        every = np.argwhere(np.ones((self.runs, len(self.times)), bool))
-        return self.take(every, 0).reshape(self.runs, len(self.times), *self.layout.shape)
-
-    def pairs(self, interval: np.timedelta64, period: str) -> np.ndarray:
-        return self.windows(interval, 1, period)
-
-    # OLD-END
+def _warn_of_long_chunks(data: xr.Dataset) -> None:
+    for name, field in fields_of(data).items():
+        if (length := field.encoding.get("preferred_chunks", {}).get(time_name(data), 1)) > LONG_CHUNK:
+            warnings.warn(
+                f"{name!r} is stored in chunks of {length:,} times, so reading single states is slow. "
+                "Copy the data with `sdecast prepare` first.",
+                stacklevel=3,
+            )
+            return
 
 
 def statistics(series: Series, windows: np.ndarray, layout: Layout) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -159,15 +155,3 @@ def statistics(series: Series, windows: np.ndarray, layout: Layout) -> tuple[np.
         name = layout.channels[change.argmin()]
         raise ValueError(f"{name!r} never changes in the training period. Leave it out of the variables.")
     return mean, std, change
-
-
-# OLD-BEGIN
-def climate(series: Series) -> tuple[np.ndarray, np.ndarray]:
-    return statistics(series, series.pairs(series.interval(), "training"), series.layout)[:2]
-
-
-def typical_change(series: Series, pairs: np.ndarray, layout: Layout) -> np.ndarray:
-    return statistics(series, pairs, layout)[2]
-
-
-# OLD-END

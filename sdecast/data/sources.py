@@ -196,7 +196,9 @@ def _concatenate(name: str, parts: list[xr.DataArray], time: Hashable) -> xr.Dat
     )
     sizes = {**({} if time in first.dims else {time: 1}), **first.sizes, time: len(times)}
     variable = lazy(sizes, read, first.attrs | ({"units": units} if units else {}))
-    return xr.DataArray(variable, {**first.drop_vars(time).coords, time: times[order]}, name=name)
+    joined = xr.DataArray(variable, {**first.drop_vars([time]).coords, time: times[order]}, name=name)
+    joined.encoding = {key: value for key, value in first.encoding.items() if key == "preferred_chunks"}
+    return joined
 
 
 def _read_parts(

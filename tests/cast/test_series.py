@@ -1,4 +1,5 @@
 import json
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -62,7 +63,9 @@ def test_states_read_on_demand_by_several_threads_are_the_right_ones(tmp_path, o
     data = sdecast.open_data(source, trees.VARIABLES)
     data = sdecast.prepare_data(data, tmp_path / "b.zarr") if kind == "prepared" else data
     expected = trees.era5(years, 9, 6 if kind == "store" else 1)[trees.VARIABLES].to_dataarray().values.swapaxes(0, 1)
-    series = series_of(data, times_of(data)[1:]).cut(times_of(data)[3])[1]
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        series = series_of(data, times_of(data)[1:]).cut(times_of(data)[3])[1]
+    assert any("chunks of 100 times" in str(warning.message) for warning in caught) == (kind == "store")
     batches = np.random.default_rng(0).choice(series.windows(series.interval(), 2, "training"), (6, 4))
     with ThreadPoolExecutor(3) as pool:
         found = np.stack(list(pool.map(lambda batch: series.take(batch, 2), batches)))
@@ -112,6 +115,8 @@ def test_overlap_tells_the_same_weather_from_another_run_with_the_same_dates():
     seen = series_of(data, times[:80]).fingerprint()
     for same in data, data.isel(trajectory=[2]), data + 0.1 * random_runs(5):
         assert overlap(seen, same, layout, times).tolist() == [True] * 80 + [False] * 20
+    tuned = series_of(random_runs(9)).fingerprint() | {"before": seen}
+    assert overlap(tuned, data, layout, times).sum() == 80
     assert not any(overlap(seen, random_runs(seed, 20), layout, times).any() for seed in range(1, 6))
 
 
