@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 POINTS, RUNS, STATES = 16, 64, 48  # the values kept of each state, the most runs, and the states to aim for
 ALIKE = 0.5  # standard deviations: two analyses of one day are far closer, and unrelated states lie 1.4 apart
+SAME = 0.05  # for simulations, whose copies match to rounding, and whose many runs would meet ALIKE by chance
 COMPARED = 3  # times
 
 
@@ -60,7 +61,8 @@ def _overlap(seen: dict[str, Any], data: xr.Dataset, layout: Layout, times: np.n
         except ValueError:  # A state that cannot be read is no evidence.
             continue
         squares.append(np.square((theirs - ours[index])[..., varying] / spread[varying]).mean(-1))
-    return inside & (not squares or np.mean(squares, 0).min() < ALIKE**2)
+    limit = SAME if "trajectory" in data.dims or all(layout.grid.periodic) else ALIKE
+    return inside & (not squares or np.mean(squares, 0).min() < limit**2)
 
 
 def _points(states: np.ndarray) -> np.ndarray:

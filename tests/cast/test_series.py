@@ -113,8 +113,9 @@ def test_overlap_tells_the_same_weather_from_another_run_with_the_same_dates():
     data = random_runs(0)
     layout, times = Layout.of(data), times_of(data)
     seen = series_of(data, times[:80]).fingerprint()
-    for same in data, data.isel(trajectory=[2]), data + 0.1 * random_runs(5):
+    for same in data, data.isel(trajectory=[2]), data.round(2), (data + 0.1 * random_runs(5)).isel(trajectory=1):
         assert overlap(seen, same, layout, times).tolist() == [True] * 80 + [False] * 20
+    assert not overlap(seen, data + 0.3 * random_runs(5), layout, times).any()
     tuned = series_of(random_runs(9)).fingerprint() | {"before": seen}
     assert overlap(tuned, data, layout, times).sum() == 80
     assert not any(overlap(seen, random_runs(seed, 20), layout, times).any() for seed in range(1, 6))
