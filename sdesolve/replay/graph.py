@@ -77,7 +77,7 @@ def _recover(device: torch.device, pool: Any) -> None:
 
 
 class Replay:
-    """Calls a function that returns new tensors, whose arguments always have the same shapes.
+    """Calls a function of tensors, whose shapes may change only until two calls in a row agree on them.
 
     The first call is plain, so that caches fill and compilers run. The second is watched, then captured, and the
     graph's result is compared with its own. Later calls replay the graph. At any doubt, all later calls are plain.
@@ -85,7 +85,8 @@ class Replay:
     """
 
     def __init__(self, roots: Sequence[Any]) -> None:
-        self._roots, self._captures, self._warm, self.refused = roots, 0, False, False
+        self._roots, self._captures, self.refused = roots, 0, False
+        self._shapes: list[torch.Size] = []
         self._graph: torch.cuda.CUDAGraph | None = None
 
     def confirm(self) -> None:
@@ -94,14 +95,14 @@ class Replay:
             with contextlib.suppress(Unreplayable):
                 if Picture(self._roots).marks == self._picture.marks:
                     return
-            self._graph, self._outputs, self._warm = None, (), False
+            self._graph, self._outputs, self._shapes = None, (), []
 
     def __call__(self, function: Function, inputs: Tensors, calls_left: int) -> Tensors:
         if self._graph is not None:
             return self._replay(self._graph, inputs)
         inputs = tuple([x.contiguous() for x in inputs])
-        if not self._warm:
-            self._warm = True
+        if (shapes := [x.shape for x in inputs]) != self._shapes:
+            self._shapes = shapes
             return function(*inputs)
         try:
             picture = Picture(self._roots)
