@@ -21,8 +21,8 @@ def forecast(
 
     from . import load, open_data, ranks, write_forecast
     from .data.layout import times_of
-    from .data.series import at_times
     from .data.opening import expand
+    from .data.series import at_times
     from .files import check_dataset_output
     from .forecasting.schedule import parse_inits
     from .times import show_span

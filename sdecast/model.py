@@ -16,8 +16,8 @@ from .data.series import Split
 from .forecasting.between import interpolate
 from .forecasting.ensemble import Start, climate_spread, run_ensembles
 from .forecasting.request import Request
-from .nets.dynamics import Dynamics
-from .nets.stepping import EVALUATIONS, Stepping
+from .nets.forecaster import Forecaster
+from .nets.stepping import Stepping
 from .sizes import require_memory
 from .times import HOUR, Duration, Time, parse_duration, show_time
 
@@ -29,7 +29,7 @@ class Model:
     """What `sdecast.fit` and `sdecast.load` return.
 
     Attributes:
-        dynamics: The SDE's networks and normalisation, a torch module.
+        dynamics: The networks and normalisation, a torch module.
         layout: The grid and the variables.
         config: The settings it was trained with.
         split: Where its validation and test periods start.
@@ -39,7 +39,7 @@ class Model:
         seen: A fingerprint of the data that it was trained and validated on.
     """
 
-    dynamics: Dynamics
+    dynamics: Forecaster
     layout: Layout
     config: Config
     split: Split
@@ -97,8 +97,8 @@ class Model:
 
     def stepping_for(self, method: str | None = None, dt: Duration | None = None) -> Stepping:
         """The model's own scheme and step, with each replaced if it is given."""
-        if method is not None and method not in EVALUATIONS:
-            raise ValueError(f"method is {method!r}, but must be one of {', '.join(EVALUATIONS)}.")
+        if method is not None and method not in self.dynamics.schemes:
+            raise ValueError(f"method is {method!r}, but this model takes {', '.join(self.dynamics.schemes)}.")
         hours = self.stepping.hours if dt is None else float(parse_duration(dt, "dt") / HOUR)
         if hours <= 0:
             raise ValueError(f"dt is {dt!r}, but must be at least one second.")

@@ -3,19 +3,16 @@
 import hashlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 from torch import Tensor
 from tqdm import tqdm
 
+from ..nets.forecaster import Forecaster
 from ..nets.stepping import Stepping
 from ..times import HOUR, show_duration, show_time
 from .tiles import Tiling, indices
-
-if TYPE_CHECKING:
-    from ..nets.dynamics import Dynamics
 
 # Grid cells in one batch of members. On a CPU, larger batches fall out of the cache.
 BATCH_CELLS = {"cpu": 2**15}
@@ -54,7 +51,7 @@ def check_steps(leads: np.ndarray, stepping: Stepping) -> None:
         )
 
 
-def climate_spread(dynamics: "Dynamics") -> Tensor:
+def climate_spread(dynamics: Forecaster) -> Tensor:
     """Each channel's standard deviation over the training period and the whole grid, (channel,)."""
     mean, std = dynamics.normaliser.climate_mean, dynamics.normaliser.climate_std
     return (mean.var((-2, -1), correction=0) + std.square().mean((-2, -1))).sqrt()
@@ -62,7 +59,7 @@ def climate_spread(dynamics: "Dynamics") -> Tensor:
 
 @torch.no_grad()
 def stream_batch(
-    dynamics: "Dynamics", batch: Sequence[Member], leads: np.ndarray, seed: int, stepping: Stepping
+    dynamics: Forecaster, batch: Sequence[Member], leads: np.ndarray, seed: int, stepping: Stepping
 ) -> Iterator[Tensor]:
     """These members, solved together, at each of the distinct rising `leads`: (member, channel, y, x).
 
@@ -92,7 +89,7 @@ def stream_batch(
         yield fields
 
 
-def _batches(dynamics: "Dynamics", starts: Sequence[Start], members: int) -> Iterator[list[Member]]:
+def _batches(dynamics: Forecaster, starts: Sequence[Start], members: int) -> Iterator[list[Member]]:
     """Every member of every start, in batches of nearly one size."""
     size = batch_size(dynamics.device, starts[0].states.shape)
     for some, numbers in Tiling.of((len(starts), members), size):
@@ -100,7 +97,7 @@ def _batches(dynamics: "Dynamics", starts: Sequence[Start], members: int) -> Ite
 
 
 def stream_ensembles(
-    dynamics: "Dynamics", starts: Sequence[Start], leads: np.ndarray, members: int, seed: int, stepping: Stepping
+    dynamics: Forecaster, starts: Sequence[Start], leads: np.ndarray, members: int, seed: int, stepping: Stepping
 ) -> Iterator[Tensor]:
     """The whole ensembles at one lead after another: (start, member, channel, y, x), as `stream_batch` gives them."""
     streams = [stream_batch(dynamics, batch, leads, seed, stepping) for batch in _batches(dynamics, starts, members)]
@@ -109,7 +106,7 @@ def stream_ensembles(
 
 
 def run_ensembles(
-    dynamics: "Dynamics",
+    dynamics: Forecaster,
     starts: Sequence[Start],
     leads: np.ndarray,
     members: int,

@@ -61,6 +61,7 @@ class Settings:
     learning_rate: float = 0.01
     test_from: str | None = None
     minutes: float | None = 5
+    steps: int | list[int] | None = None
     shape: Shape = field(default_factory=Shape)
 
 
@@ -115,9 +116,11 @@ def test_a_configuration_file_reads_the_same_however_it_was_saved(content):
     assert parse("--config s.yaml", content) == expected | {"data": ["é.nc", "no"]}
 
 
-@pytest.mark.parametrize(("text", "seed"), [("1e4", 10_000), ("3.0", 3), (f"{2**62 + 1}", 2**62 + 1)])
-def test_a_whole_number_may_be_typed_in_any_way(text, seed):
-    assert parse("--data a --config s.yaml", f"seed: {text}")["seed"] == seed
+@pytest.mark.parametrize(
+    ("text", "steps"), [("1e4", 10_000), ("3.0", 3), (f"{2**62 + 1}", 2**62 + 1), ("[1e3]", [1000]), ("5, 6", [5, 6])]
+)
+def test_whole_numbers_may_be_typed_in_any_way(text, steps):
+    assert parse("--data a --config s.yaml", f"steps: {text}")["steps"] == steps
 
 
 @pytest.mark.parametrize(

@@ -44,33 +44,41 @@ def test_a_member_does_not_depend_on_what_is_forecast_with_it(model, weather, mo
     xr.testing.assert_allclose(among.sel(alone.indexes), alone, **ROUNDING)
 
 
-def test_with_no_drift_members_are_independent_brownian_motions(model, weather):
-    for parameter in model.dynamics.drift.head.parameters():
-        parameter.data.zero_()
+def test_each_seed_trajectory_time_and_member_has_noise_of_its_own(model, weather):
+    def rollout(fields, times, hours, seeds, stepping):
+        noise = sdesolve.SDE(lambda t, y: 0 * y, lambda t, y: torch.ones_like(y))
+        return iter(sdesolve.sdeint(noise, fields, [0, *hours], dt=1, method="euler", seed=seeds, backend="torch")[1:])
+
+    model.dynamics.rollout = rollout
     initial = weather.isel(time=[0, 4]).expand_dims(trajectory=[3, 8])
-    g = (model.dynamics.log_spread().exp() * model.dynamics.normaliser.scale).flatten()[0].item() / 6**0.5
-    moves = [model.forecast(initial, "7min,2h", members=40, seed=seed).z500 - initial.z500 for seed in (0, 1)]
-    noise = xr.concat(moves, "seed") / g / (moves[0].prediction_timedelta / np.timedelta64(1, "h")) ** 0.5
-    np.testing.assert_allclose(noise.std(set(noise.dims) - {"prediction_timedelta"}), 1, atol=0.02)
+    noise = xr.concat([model.forecast(initial, "1h", 80, seed).t850 - initial.t850 for seed in (0, 1)], "seed")
+    assert float(noise.std()) == pytest.approx(1, abs=0.02)
     for dim in "seed", "trajectory", "time", "number":
         first, second = (noise.isel({dim: slice(start, None, 2)}).values for start in (0, 1))
         assert abs((first * second).mean()) < 0.03
 
 
-def test_the_hour_of_day_advances_within_a_forecast(model):
-    z = model.dynamics.normaliser.encode(model.climate()[0])[None]
-
-    def drift(start, lead):
-        return model.dynamics.sde(torch.tensor([start])).f(torch.tensor(lead), z)
-
-    torch.testing.assert_close(drift(18.0, 9.0), drift(3.0, 0.0))
-    assert not torch.allclose(drift(18.0, 0.0), drift(3.0, 0.0))
-
-
-def test_forecasts_run_on_the_fused_step(model):
+def test_a_very_short_lead_has_the_models_noise_strength(model, weather):
+    initial = weather.isel(time=[0])
+    (start,) = model.starts(initial)
     with torch.no_grad():
-        sde, z = model.dynamics.sde(torch.zeros(8)), torch.zeros(8, *model.layout.shape)
-        assert "fused step on numba" in str(sdesolve.explain(sde, z, [0, 240], dt=0.5, method="euler"))
+        strength = model.dynamics.noise_strength(torch.from_numpy(start.states), np.array([start.time]))[0, 1].numpy()
+    spread = model.forecast(initial, "36s", members=1000).t850.astype(float).std("number").squeeze()
+    assert float((spread / strength).mean()) == pytest.approx(0.1, rel=0.1)
+
+
+def test_the_time_of_day_advances_within_a_forecast(model, weather):
+    z, clock = model.dynamics.started(model.climate()[0].expand(2, -1, -1, -1), weather.time.values[[3, 5]])
+    earlier, later = (model.dynamics.sde(clock[[row]]).f for row in (0, 1))
+    torch.testing.assert_close(earlier(torch.tensor(12.0), z[:1]), later(torch.tensor(0.0), z[:1]))
+    assert not torch.allclose(earlier(torch.tensor(0.0), z[:1]), later(torch.tensor(0.0), z[:1]))
+
+
+def test_forecasts_run_on_the_fused_step(model, weather):
+    with torch.no_grad():
+        z, clock = model.dynamics.started(torch.zeros(8, *model.layout.shape), weather.time.values[:8])
+        explanation = sdesolve.explain(model.dynamics.sde(clock), z, [0, 240], dt=0.5, method="euler")
+    assert "fused step on numba" in str(explanation)
 
 
 def test_members_start_from_an_initial_ensemble_in_turn(model, weather):
@@ -206,7 +214,7 @@ def test_interpolation_refuses_what_the_data_do_not_bracket(model, weather, kept
         ({"leads": "2d..1d"}, ValueError, "ends before it starts"),
         ({"leads": "1h...5d"}, ValueError, "three dots"),
         ({"leads": "1..24h"}, ValueError, "with a unit"),
-        ({"method": "heun"}, ValueError, "must be one of euler"),
+        ({"method": "heun"}, ValueError, "this model takes euler"),
         ({"leads": []}, ValueError, "No lead time"),
         ({"seed": -1}, ValueError, "seed is -1"),
     ],
@@ -242,7 +250,7 @@ def test_saving_destroys_nothing_unasked(model, tmp_path):
     [
         ("weights.safetensors", lambda data: data[:-4], "is damaged"),
         ("model.json", lambda data: data[:-40], "cannot be loaded"),
-        ("model.json", lambda data: json.dumps(json.loads(data) | {"version": 2}).encode(), "version 2"),
+        ("model.json", lambda data: json.dumps(json.loads(data) | {"version": 99}).encode(), "version 99"),
         ("model.json", lambda data: data.replace(b'"grid"', b'"grit"'), "lacks the entry 'grid'"),
     ],
 )

@@ -213,6 +213,7 @@ def test_two_processes_write_what_one_does(model, weather, write):
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     environment = os.environ | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": "2"}
+    environment["GLOO_SOCKET_IFNAME"] = socket.if_indextoname(1)  # loopback
     line = (
         "-m sdecast.forecast model --data data.nc --init 2021-01-01T12 --leads 15min,1h,2h --members 5 --dt 1h "
         "--keep members mean spread --above t850=270,275 --below z500=54000 --device cpu --out two.zarr"
