@@ -17,7 +17,7 @@ from torch.nn.functional import pad
 
 from sdekernels.backends import table
 from sdekernels.programs.layout import Keys
-from sdekernels.programs.walk import walk
+from sdekernels.programs.walk import normals, walk
 
 from ..grid import Segment
 from .bridge import bridge_terms
@@ -46,16 +46,15 @@ class Counter:
         last = np.diff(owners, append=len(rows)) > 0
         index = np.stack([steps[owners], stream + SIDE * nodes, np.where(last, owners, -1)], 1)
         carried = (nodes > 0)[:, None, None] * np.eye(parts)
-        result = self._walk(index, np.concatenate([carried, weights], 2), len(rows), self.widths[0])
-        return result + [self._normals(steps, index[last, 1] + 2, width) for width in self.widths[2:]]
+        tables = self._integers(index), table(np.concatenate([carried, weights], 2), self.dtype, self.place)
+        result = walk(self.backend, self.keys, *tables, len(rows), self.members, self.widths[0])
+        return result + [self._normals(steps, self._integers(index[last, 1] + 2), m) for m in self.widths[2:]]
 
-    def _normals(self, steps: np.ndarray, streams: np.ndarray | int, width: int) -> Tensor:
-        index = np.stack(np.broadcast_arrays(steps, streams, np.arange(len(steps))), 1)
-        return self._walk(index, np.full((len(steps), 1, 2), [0.0, 1.0]), len(steps), width)[0]
+    def _integers(self, values: np.ndarray) -> Tensor:
+        return table(values, torch.int64, self.place)
 
-    def _walk(self, index: np.ndarray, weights: np.ndarray, outputs: int, width: int) -> list[Tensor]:
-        tables = table(index, torch.int64, self.place), table(weights, self.dtype, self.place)
-        return walk(self.backend, self.keys, *tables, outputs, self.members, width)
+    def _normals(self, steps: np.ndarray, stream: Tensor | int, width: int) -> Tensor:
+        return normals(self.backend, self.keys, self._integers(steps), stream, self.members, width, self.dtype)
 
 
 @dataclass(frozen=True)

@@ -87,6 +87,8 @@ class Replay:
     def __init__(self, roots: Sequence[Any]) -> None:
         self._roots, self._captures, self.refused = roots, 0, False
         self._shapes: list[torch.Size] = []
+        self._inputs: Tensors = ()
+        self._outputs: Tensors = ()
         self._graph: torch.cuda.CUDAGraph | None = None
 
     def confirm(self) -> None:

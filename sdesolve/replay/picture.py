@@ -143,7 +143,8 @@ class Picture:
             yield from (x.__globals__[name] for name in names if name in x.__globals__)
 
     def _of_instance(self, x: Any) -> Iterator[Any]:
-        yield type(x)
+        kind: type = type(x)
+        yield kind
         if isinstance(x, types.MethodType | types.BuiltinMethodType):
             yield from (x.__self__, getattr(x, "__func__", None))
         elif isinstance(x, functools.partial):
@@ -164,7 +165,7 @@ class Picture:
             with contextlib.suppress(TypeError, pickle.PicklingError):
                 self.marks.append(pickle.dumps(x))
         yield getattr(x, "__dict__", None)
-        yield from (getattr(x, name, None) for name in _slots(type(x)))
+        yield from (getattr(x, name, None) for name in _slots(kind))
 
 
 @functools.lru_cache(1024)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import torch
+from torch import Tensor
 
 from .. import backends
 from ..graph import Node
@@ -46,8 +47,8 @@ _kernels = backends.Kernels(build)
 
 
 def walk(
-    backend: str, keys: Keys, index: torch.Tensor, weights: torch.Tensor, outputs: int, members: int, size: int
-) -> list[torch.Tensor]:
+    backend: str, keys: Keys, index: Tensor, weights: Tensor, outputs: int, members: int, size: int
+) -> list[Tensor]:
     """Run x <- A x + B z from x = 0, for every element of a (members, size) field, where x and z have k parts.
 
     `weights` is (rows, k, 2 k) and holds [A B]. `index` is (rows, 3): the step and first stream of the normals z, and
@@ -65,10 +66,10 @@ def walk(
 
 
 def normals(
-    backend: str, keys: Keys, steps: torch.Tensor, stream: int, members: int, size: int, dtype: torch.dtype
-) -> torch.Tensor:
-    """The standard normals of these steps: (steps, members, size)."""
+    backend: str, keys: Keys, steps: Tensor, stream: Tensor | int, members: int, size: int, dtype: torch.dtype
+) -> Tensor:
+    """The standard normals of these steps, from one stream or one each: (steps, members, size)."""
     count = len(steps)
-    index = torch.stack([steps, torch.full_like(steps, stream), torch.arange(count, device=steps.device)], 1)
+    index = torch.stack([steps, torch.zeros_like(steps) + stream, torch.arange(count, device=steps.device)], 1)
     weights = torch.arange(2, dtype=dtype, device=steps.device).repeat(count, 1, 1)
     return walk(backend, keys, index, weights, count, members, size)[0]
