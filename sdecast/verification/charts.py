@@ -4,6 +4,7 @@ import base64
 import io
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import matplotlib
 import numpy as np
@@ -16,7 +17,7 @@ from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, MultipleLo
 MOST_PIXELS = 360
 MOST_MARKERS = 16
 HOUR_TICKS = (1, 2, 3, 6, 12, 24, 48, 120, 240)
-_STYLE = {
+_STYLE: dict[Any, Any] = {
     "svg.fonttype": "none",
     "svg.hashsalt": "sdecast",
     "font.size": 9,
@@ -73,7 +74,7 @@ def map_image(field: np.ndarray, scale: Scale) -> str:
         scale.colours,
         "png",
         "lower",
-        metadata={"Software": None},
+        metadata={"Software": "sdecast"},
     )
     return _data_url("image/png", buffer)
 

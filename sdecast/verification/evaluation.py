@@ -166,7 +166,11 @@ class _Scoring:
         hidden = None if progress and ranks.rank() == 0 else True
         with tqdm(desc="scoring", total=int(cases.due[share].sum()), unit="ensemble", disable=hidden) as bar:
             for group in cases.groups(share, self.source.group_size):
-                runs, times, columns = cases.runs[group], cases.times[group], np.flatnonzero(cases.due[group[0]])
+                runs, times, columns = (
+                    cases.runs[group],
+                    cases.times[group],
+                    np.flatnonzero(cases.due[group[0]]).tolist(),
+                )
                 initial = [state_at(series, run, time) for run, time in zip(runs, times, strict=True)]
                 for column, ensembles in zip(
                     columns, self.source.stream(runs, times, cases.leads[columns]), strict=True

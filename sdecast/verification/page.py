@@ -66,7 +66,7 @@ def render(scores: xr.Dataset, name: str) -> str:
         sections=sections,
         drawn=MOST_DRAWN,
         aspect=map_aspect(scores),
-        extent=_place(scores, *(f"{scores[axis].values[0]:g} to {scores[axis].values[-1]:g}" for axis in "yx")),
+        extent=_place(scores, *(scores[axis].values[[0, -1]] for axis in "yx")),
     )
 
 
@@ -81,8 +81,13 @@ def _spherical(scores: xr.Dataset) -> bool:
     return "units" in scores["y"].attrs
 
 
-def _place(scores: xr.Dataset, y: str, x: str) -> str:
-    return f"latitude {y}, longitude {x}" if _spherical(scores) else f"y {y}, x {x}"
+def _place(scores: xr.Dataset, y: Iterable[float], x: Iterable[float]) -> str:
+    """A point, or the ranges between two."""
+    if not _spherical(scores):
+        return f"y {' to '.join(map(_number, y))}, x {' to '.join(map(_number, x))}"
+    latitudes = (f"{abs(value):.4g}°{'S' if value < 0 else 'N'}" for value in y)
+    longitudes = (f"{abs((value + 180) % 360 - 180):.4g}°{'W' if value % 360 > 180 else 'E'}" for value in x)
+    return f"{' to '.join(latitudes)}, {' eastward to '.join(longitudes)}"
 
 
 def _blocks(channel: xr.Dataset, drawn: bool) -> Iterator[Block]:
@@ -209,7 +214,7 @@ def _plume(channel: xr.Dataset) -> Block:
     hours, plume = channel["plume_lead"].values / HOUR, channel["plume"]
     lines = [Line("members" * (i == 0), hours, each, BLUE + "90", width=0.8) for i, each in enumerate(plume.values.T)]
     lines += [Line("truth", hours, channel["plume_truth"].values, *STYLES["truth"])]
-    place = _place(channel, f"{plume.attrs['place_y']:g}", f"{plume.attrs['place_x']:g}")
+    place = _place(channel, [plume.attrs["place_y"]], [plume.attrs["place_x"]])
     panel = Panel(place, charts.curves(lines, "lead (h)"))
     return Block("Plume", "The same forecast in one cell, at the scored leads.", [[panel]], lines)
 

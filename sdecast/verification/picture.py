@@ -24,7 +24,8 @@ def draw(scores: xr.Dataset, path: Path) -> None:
         figure = Figure(figsize=(WIDTH, height + CURVES_HEIGHT), layout="constrained")
         cells = figure.add_gridspec(2, height_ratios=[height, CURVES_HEIGHT])
         maps, curves = figure.add_subfigure(cells[0]), figure.add_subfigure(cells[1])
-        maps.suptitle(f"{name} from {scores['example'].attrs['initial_time']}" + f", {members} members" * (members > 1))
+        title = f"{name} from {scores['example'].attrs['initial_time']}"
+        maps.suptitle(f"{title}, {members} members" if members > 1 else title)
         _draw_maps(maps, scores["example"], aspect, unit)
         _draw_curves(curves, scores, unit)
         figure.savefig(path, dpi=110)

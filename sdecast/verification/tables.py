@@ -17,7 +17,7 @@ def summary(scores: xr.Dataset) -> str:
     members, scored, available = (scores.attrs[name] for name in ("members", "scored_starts", "available_starts"))
     size = f"{members} members" if members > 1 else "A deterministic forecast"
     share = f" (of {available})" if scored < available else ""
-    return f"{size}, from {scored} start{'s' * (scored > 1)}{share}: {show_span(scores['time'].values)}"
+    return f"{size}, from {scored} start{'s' if scored > 1 else ''}{share}: {show_span(scores['time'].values)}"
 
 
 def title_of(channel: xr.Dataset) -> str:
@@ -69,7 +69,7 @@ def findings(channel: xr.Dataset) -> Iterator[str]:
         zero = channel["tendency_rms"].sel(rate="true tendency").item()
         yield f"RMS error against the true tendency, per hour: {', '.join(found)}, zero {zero:.3g}."
     if "between_rmse" in channel:
-        ours, line = np.sqrt(np.square(channel["between_rmse"]).mean("offset").values)
+        ours, line = (channel["between_rmse"] ** 2).mean("offset").values ** 0.5
         yield f"RMS error against the states in between: posterior mean {ours:.3g}, straight line {line:.3g}."
 
 

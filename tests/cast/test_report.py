@@ -66,7 +66,8 @@ def test_names_from_files_stay_text(weather):
     name, unit = "=<script>alert(1)</script>{{7*7}}", '@$\\oops{$" onerror="x'
     data = weather.t850.assign_attrs(units=unit).to_dataset(name=name)
     scores = sdecast.score(data.isel(time=[20]).expand_dims(step=[6 * HOUR]), data)
-    sdecast.write_report(scores, "out", name="<b>mine")
+    scores.to_netcdf("kept.nc")
+    sdecast.write_report(xr.load_dataset("kept.nc"), "out", name="<b>mine")
     page = Page("out/report.html")
     assert f"{name} ({unit})" in page.text and not page.tags & {"script", "onerror", "b"}
     row = next(csv.DictReader(Path("out/scores.csv").read_text().splitlines()))
