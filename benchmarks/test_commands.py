@@ -11,6 +11,8 @@ from . import weather_jobs
 
 LINEAR = 10 * 1.5
 """The most that ten times the job may cost. The margin is for timing noise, and for data that outgrow the cache."""
+LARGEST_DATA = 82
+"""Megabytes in the largest input."""
 STREAMED = ("forecast-members", "forecast-leads", "evaluate")
 """Jobs whose memory must not grow."""
 
@@ -51,5 +53,4 @@ def test_growth(benchmark, report, folder, name):
     benchmark.extra_info.update(first_call=first, seconds=[usual, large], megabytes=[usual_peak, large_peak])
     report(f"{usual:7.2f} s {usual_peak:5.0f} MB | tenfold {large:6.2f} s {large_peak:5.0f} MB | first {first:5.2f} s")
     assert large <= LINEAR * max(usual, 0.02)
-    # The job's own data are at most 100 MB, so doubling a process of 300 MB or more means several copies of them.
-    assert large_peak <= (1.2 if name in STREAMED else 2) * usual_peak
+    assert large_peak <= (1.2 * usual_peak if name in STREAMED else usual_peak + 3 * LARGEST_DATA)
