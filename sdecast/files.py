@@ -14,6 +14,7 @@ import xarray as xr
 from .sizes import gigabytes
 
 ZARR_MARKERS = ("zarr.json", ".zgroup")
+STAGING = ".partial-"
 NEARLY_FULL = 2**24  # bytes
 
 
@@ -26,7 +27,7 @@ def check_output(path: Path, overwrite: bool, markers: tuple[str, ...] = (), siz
     if path.is_dir():
         if not markers:
             raise IsADirectoryError(f"{path} is a folder, but the output is a file. Give a file name.")
-        if not any(path.iterdir()):
+        if all(entry.name.startswith(STAGING) for entry in path.iterdir()):  # A kill can leave these behind.
             overwrite = True
         elif not any((path / marker).is_file() for marker in markers):
             raise FileExistsError(f"{path} holds other files than an earlier output. Choose a new or empty folder.")
@@ -97,7 +98,7 @@ def fresh_folder(stem: Path) -> Iterator[Path]:
 @contextmanager
 def _staging(folder: Path) -> Iterator[Path]:
     folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder) as name:
+    with tempfile.TemporaryDirectory(prefix=STAGING, dir=folder) as name:
         yield Path(name)
 
 

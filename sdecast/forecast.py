@@ -17,7 +17,7 @@ def forecast(
     below: list[str] | None,
     **settings: Any,
 ) -> None:
-    thresholds = {"above": _thresholds("--above", above), "below": _thresholds("--below", below)}
+    settings |= {"above": _thresholds("--above", above), "below": _thresholds("--below", below)}
 
     from . import load, open_data, ranks, write_forecast
     from .data.layout import times_of
@@ -36,7 +36,7 @@ def forecast(
     dataset = open_data(data, loaded.layout.names, keep_names=True)
     available = times_of(dataset)
     times = parse_inits(init, available) if init else available[[available.argmax()]]
-    write_forecast(loaded, at_times(dataset, times), out, **settings, **thresholds, progress=True)
+    write_forecast(loaded, at_times(dataset, times), out, **settings, progress=True)
     if ranks.rank() == 0:
         print(f"Wrote {out}: {settings['members']} members from {show_span(times)}")
 

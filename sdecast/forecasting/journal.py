@@ -2,7 +2,7 @@
 
     sdecast.lock    held by the process that runs the forecast
     request.json    what was asked for; written once the folder is ready for work
-    store/          the result so far, as Zarr
+    .store/         the result so far, as Zarr; hidden, so that no search of the folder takes it for data
     done/A-B/       batches A to B-1 are in the store; holds their running statistics, if any
     work/           the statistics of batches under way
 
@@ -27,7 +27,7 @@ LOCK, REQUEST = "sdecast.lock", "request.json"
 class Journal:
     def __init__(self, out: Path):
         self.folder = out.with_name(f"{out.name}.partial")
-        self.store = self.folder / "store"
+        self.store = self.folder / ".store"
 
     @contextmanager
     def locked(self) -> Iterator[None]:

@@ -29,8 +29,8 @@ class Output:
 class Summary:
     """What to keep of an ensemble.
 
-    A field's tally is float64, shaped (trajectory, time, term, lead, ...). Its terms are the mean, the sum of squared
-    deviations from it, and the number of members beyond each threshold.
+    A field's tally is float64, shaped (trajectory, time, term, lead, ...). Its terms are the sum, the sum of squared
+    deviations from the mean, and the number of members beyond each threshold.
     """
 
     keep: tuple[str, ...]
@@ -91,14 +91,14 @@ class Summary:
 
     def tally(self, field: str, values: np.ndarray) -> np.ndarray:
         """The tally of `values`, shaped (trajectory, time, member, lead, ...)."""
-        terms = [values.mean(2, dtype=np.float64), values.var(2, dtype=np.float64) * values.shape[2]]
+        terms = [values.sum(2, dtype=np.float64), values.var(2, dtype=np.float64) * values.shape[2]]
         for side, thresholds in self.thresholds.get(field, {}).items():
             terms += [SIDES[side](values, threshold).sum(2) for threshold in thresholds]
         return np.stack(terms, 2)
 
     def results(self, field: str, tally: np.ndarray, members: int) -> dict[str, np.ndarray]:
         """The field's statistics by name, from the tally of all its members."""
-        mean, results, first = tally[:, :, 0], {}, 2
+        mean, results, first = tally[:, :, 0] / members, {}, 2
         if "mean" in self.keep:
             results[f"{field}_mean"] = mean
         if "spread" in self.keep:
@@ -112,8 +112,6 @@ class Summary:
 
 def merge(first: np.ndarray, first_members: int, second: np.ndarray, second_members: int) -> np.ndarray:
     """The tally of two sets of members together. Working with deviations keeps a small spread about a large mean."""
-    total, shift = first + second, second[:, :, 0] - first[:, :, 0]
-    share = second_members / (first_members + second_members)
-    total[:, :, 0] = first[:, :, 0] + share * shift
-    total[:, :, 1] += first_members * share * shift**2
+    total, shift = first + second, second[:, :, 0] / second_members - first[:, :, 0] / first_members
+    total[:, :, 1] += shift**2 / (1 / first_members + 1 / second_members)
     return total

@@ -13,7 +13,7 @@ import xarray as xr
 import sdecast
 from sdecast import cli
 from sdecast.__main__ import COMMANDS, main
-from sdecast.files import write_dataset
+from sdecast.files import check_output, write_dataset
 
 
 def run(line):
@@ -190,6 +190,14 @@ def test_a_mistake_gets_one_line_and_changes_no_file(workspace, line, message, c
     (error,) = capsys.readouterr().err.splitlines()
     assert stop.value.code == 1 and message in error
     assert files() == before
+
+
+def test_a_folder_that_holds_only_a_killed_write_counts_as_empty():
+    Path("run/.partial-abc").mkdir(parents=True)
+    check_output(Path("run"), False, ("model.json",))
+    Path("run/notes.txt").write_text("mine")
+    with pytest.raises(FileExistsError, match="holds other files"):
+        check_output(Path("run"), True, ("model.json",))
 
 
 def test_a_failed_write_leaves_the_old_file_and_no_litter(weather, monkeypatch):

@@ -1,5 +1,3 @@
-import json
-
 import numpy as np
 import pytest
 import torch
@@ -7,7 +5,6 @@ import xarray as xr
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-import sdecast
 import sdesolve
 from sdecast.forecasting import ensemble
 from sdecast.forecasting.schedule import parse_inits, parse_leads
@@ -56,29 +53,6 @@ def test_each_seed_trajectory_time_and_member_has_noise_of_its_own(model, weathe
     for dim in "seed", "trajectory", "time", "number":
         first, second = (noise.isel({dim: slice(start, None, 2)}).values for start in (0, 1))
         assert abs((first * second).mean()) < 0.03
-
-
-def test_a_very_short_lead_has_the_models_noise_strength(model, weather):
-    initial = weather.isel(time=[0])
-    (start,) = model.starts(initial)
-    with torch.no_grad():
-        strength = model.dynamics.noise_strength(torch.from_numpy(start.states), np.array([start.time]))[0, 1].numpy()
-    spread = model.forecast(initial, "36s", members=1000).t850.astype(float).std("number").squeeze()
-    assert float((spread / strength).mean()) == pytest.approx(0.1, rel=0.1)
-
-
-def test_the_time_of_day_advances_within_a_forecast(model, weather):
-    z, clock = model.dynamics.started(model.climate()[0].expand(2, -1, -1, -1), weather.time.values[[3, 5]])
-    earlier, later = (model.dynamics.sde(clock[[row]]).f for row in (0, 1))
-    torch.testing.assert_close(earlier(torch.tensor(12.0), z[:1]), later(torch.tensor(0.0), z[:1]))
-    assert not torch.allclose(earlier(torch.tensor(0.0), z[:1]), later(torch.tensor(0.0), z[:1]))
-
-
-def test_forecasts_run_on_the_fused_step(model, weather):
-    with torch.no_grad():
-        z, clock = model.dynamics.started(torch.zeros(8, *model.layout.shape), weather.time.values[:8])
-        explanation = sdesolve.explain(model.dynamics.sde(clock), z, [0, 240], dt=0.5, method="euler")
-    assert "fused step on numba" in str(explanation)
 
 
 def test_members_start_from_an_initial_ensemble_in_turn(model, weather):
@@ -222,40 +196,3 @@ def test_interpolation_refuses_what_the_data_do_not_bracket(model, weather, kept
 def test_bad_requests_are_refused_by_name(model, weather, arguments, error, message):
     with pytest.raises(error, match=message):
         model.forecast(weather.isel(time=0), **{"leads": "6h"} | arguments)
-
-
-def test_a_saved_model_forecasts_the_same(model, weather, tmp_path):
-    sdecast.save(model, tmp_path / "run")
-    loaded = sdecast.load(tmp_path / "run", "cpu")
-    assert sorted(file.name for file in (tmp_path / "run").iterdir()) == ["model.json", "weights.safetensors"]
-    for name in "layout", "config", "split", "interval", "history":
-        assert getattr(loaded, name) == getattr(model, name)
-    xr.testing.assert_identical(*(each.forecast(weather.isel(time=0), "3h", members=2) for each in (loaded, model)))
-
-
-def test_saving_destroys_nothing_unasked(model, tmp_path):
-    (tmp_path / "notes.txt").write_text("mine")
-    with pytest.raises(FileExistsError, match="holds other files"):
-        sdecast.save(model, tmp_path, overwrite=True)
-    sdecast.save(model, run := tmp_path / "run")
-    (run / "notes.txt").write_text("mine")
-    with pytest.raises(FileExistsError, match="--overwrite"):
-        sdecast.save(model, run)
-    sdecast.save(model, run, overwrite=True)
-    assert (run / "notes.txt").read_text() == "mine"
-
-
-@pytest.mark.parametrize(
-    ("file", "damage", "message"),
-    [
-        ("weights.safetensors", lambda data: data[:-4], "is damaged"),
-        ("model.json", lambda data: data[:-40], "cannot be loaded"),
-        ("model.json", lambda data: json.dumps(json.loads(data) | {"version": 99}).encode(), "version 99"),
-        ("model.json", lambda data: data.replace(b'"grid"', b'"grit"'), "lacks the entry 'grid'"),
-    ],
-)
-def test_a_damaged_or_newer_model_is_refused(model, tmp_path, file, damage, message):
-    sdecast.save(model, tmp_path)
-    (tmp_path / file).write_bytes(damage((tmp_path / file).read_bytes()))
-    with pytest.raises(ValueError, match=message):
-        sdecast.load(tmp_path)

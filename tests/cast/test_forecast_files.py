@@ -123,6 +123,8 @@ def test_only_the_same_request_resumes(model, weather, write, monkeypatch):
         write("f.nc")
     with pytest.raises(FileExistsError, match="Pass --resume"):
         write("f.nc")
+    with pytest.raises(ValueError, match="not a Zarr store"):
+        sdecast.open_data("f.nc.partial")
     for changes, word in [
         ({"seed": 1}, "seed"),
         ({"members": 6}, "members"),
@@ -160,6 +162,14 @@ def test_a_diverging_forecast_leaves_nothing(model, write):
     with pytest.raises(FloatingPointError, match="Member 0"):
         write("f.nc")
     assert not os.listdir()
+
+
+def test_an_autoregressive_model_forecasts_only_whole_intervals(weather, tiny, write):
+    flow = sdecast.fit(weather, tiny, method="flow", steps=1, steps_per_interval=1)
+    with pytest.raises(ValueError, match="multiple"):
+        write("f.nc", model=flow, dt=None)
+    assert not os.listdir()
+    assert write("f.nc", model=flow, leads="0h,12h", members=1, dt=None).z500.notnull().all()
 
 
 def test_a_forecast_keeps_out_of_folders_that_are_not_its_own(write):
