@@ -49,11 +49,16 @@ def _no_collection() -> Iterator[None]:
             gc.enable()
 
 
+def _begin(graph: torch.cuda.CUDAGraph, pool: Any) -> None:
+    with torch.inference_mode(False):  # the generator makes tensors here that later captures write to
+        graph.capture_begin(pool, capture_error_mode="thread_local")
+
+
 def _capture(function: Callable[[], Tensors], device: torch.device) -> tuple[torch.cuda.CUDAGraph, Tensors]:
     graph, pool = torch.cuda.CUDAGraph(), torch.cuda.graph_pool_handle()
     with _capturing, _no_collection(), torch.cuda.device(device), torch.cuda.stream(_stream(device)):
         torch.cuda.empty_cache()  # a graph has its own memory, and nothing else frees that of earlier graphs
-        graph.capture_begin(pool, capture_error_mode="thread_local")
+        _begin(graph, pool)
         try:
             results = function()
         finally:
@@ -72,7 +77,7 @@ def _recover(device: torch.device, pool: Any) -> None:
         torch._C._cuda_releasePool(device.index, pool)
     with warnings.catch_warnings(action="ignore"):  # that the graph is empty
         empty = torch.cuda.CUDAGraph()
-        empty.capture_begin(capture_error_mode="thread_local")
+        _begin(empty, None)
         empty.capture_end()
 
 
