@@ -22,7 +22,11 @@ def _convolve(x, weight, bias, periodic, residual=None):
 
 
 def _attend(projected):
+    """torch's fused attention is the faster, but has no double backward pass."""
     q, k, v = projected.flatten(2).chunk(3, 1)
+    if not torch.is_grad_enabled():
+        attended = functional.scaled_dot_product_attention(*(x.mT.contiguous()[:, None] for x in (q, k, v)))
+        return attended[:, 0].mT.unflatten(2, projected.shape[2:])
     return (v @ (k.mT @ q / q.shape[1] ** 0.5).softmax(1)).unflatten(2, projected.shape[2:])
 
 

@@ -18,6 +18,6 @@ def attend(projected: Tensor) -> Tensor:
     tiled = channels % CHANNEL_MULTIPLE == ny * nx % CHANNEL_MULTIPLE == 0
     if tiled and not trained and field_kernels_apply(channels // 3, projected):
         return attention.attend(projected)
-    cells = projected.permute(0, 2, 3, 1).flatten(1, 2)[:, None]
-    attended = functional.scaled_dot_product_attention(*cells.chunk(3, -1))
+    queries, keys, values = projected.permute(0, 2, 3, 1).flatten(1, 2)[:, None].chunk(3, -1)
+    attended = functional.scaled_dot_product_attention(queries, keys, values)
     return attended[:, 0].unflatten(1, (ny, nx)).permute(0, 3, 1, 2)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
+from types import ModuleType
 
 import torch
 from torch import Tensor
@@ -11,7 +12,7 @@ from sdekernels.fields import mixing, winograd
 
 from .dispatch import CHANNEL_MULTIPLE, field_kernels_apply, run_kernel
 
-_KERNELS = {(1, 1): mixing, (3, 3): winograd}
+_KERNELS: dict[tuple[int, ...], ModuleType] = {(1, 1): mixing, (3, 3): winograd}
 
 
 def convolve(

@@ -25,7 +25,8 @@ def dealiased_dot(a: Tensor, b: Tensor, shape: tuple[int, int]) -> Tensor:
 
     The product is formed on a grid 3/2 as fine. It keeps the y-Nyquist row and drops the x-Nyquist column.
     """
-    return _product(*torch.broadcast_tensors(a, b), shape)
+    a, b = torch.broadcast_tensors(a, b)
+    return _product(a, b, shape)
 
 
 def advection(velocity: Tensor, q: Tensor, shape: tuple[int, int]) -> Tensor:

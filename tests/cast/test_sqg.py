@@ -6,6 +6,7 @@ import torch
 import xarray as xr
 
 import sdecast
+from sdecast.__main__ import main
 from sdecast.data.sqg import SQG, Physics
 
 CONSERVATIVE = Physics(size=16, relaxation_time=np.inf, hyperdiffusion_time=np.inf)
@@ -93,3 +94,14 @@ def test_saved_states_are_as_far_apart_as_their_times_say():
 def test_bad_simulations_are_refused_by_name(settings, error, message):
     with pytest.raises(error, match=message):
         sdecast.simulate_sqg(**settings)
+
+
+def test_the_command_writes_the_functions_runs_and_keeps_an_existing_file(tmp_path, capsys):
+    settings = "--trajectories 2 --days 0.25 --every 3h --spinup-days 0 --size 8 --device cpu"
+    line = ["simulate", "--out", str(file := tmp_path / "runs.nc"), *settings.split()]
+    main(line)
+    with pytest.raises(SystemExit):
+        main([*line, "--seed", "1"])
+    assert "already exists" in capsys.readouterr().err
+    expected = sdecast.simulate_sqg(2, 0.25, "3h", spinup_days=0, size=8, device="cpu")
+    xr.testing.assert_equal(xr.load_dataset(file), expected)

@@ -49,7 +49,7 @@ class _Spectra:
     def reader(self, spectrum: Pointer, axis: int | None = None) -> Callable[[Number, Number], Complex]:
         if axis is None:
             return lambda *at: self.read(spectrum, *at)
-        return lambda *at: self.derivative(axis, *at, self.read(spectrum, *at))
+        return lambda row, column: self.derivative(axis, row, column, self.read(spectrum, row, column))
 
 
 def _write_product(k: Writer, shape: tuple[int, int], gradient: bool) -> None:
