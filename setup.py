@@ -1,5 +1,7 @@
 """Installs sdesolve, sdekernels and sdecast."""
 
+from pathlib import Path
+
 from setuptools import find_packages, setup
 
 # kernels/ is a source root, not a package: a package of that name would shadow Hugging Face's.
@@ -9,6 +11,9 @@ setup(
     name="sdesolve",
     version="0.1.0.dev0",
     description="Neural SDEs on fused Triton and Numba kernels, and continuous-time weather ensembles",
+    long_description=Path(__file__).with_name("README.md").read_text(encoding="utf-8"),
+    long_description_content_type="text/markdown",
+    license="MIT",
     python_requires=">=3.11",
     packages=packages,
     package_dir={"sdekernels": "kernels/sdekernels"},
@@ -22,7 +27,6 @@ setup(
         "xarray>=2025.8",
         "netCDF4",
         "zarr>=3",
-        "dask",
         "fsspec",
         "filelock",
         "pyyaml",
@@ -48,7 +52,7 @@ setup(
             "torchsde",
             "scoringrules",
         ],
-        "peers": ["jax", "diffrax"],
+        "peers": ["jax", "diffrax", "pyfftw"],
     },
     entry_points={"console_scripts": ["sdecast = sdecast.__main__:main"]},
 )

@@ -14,7 +14,7 @@ DEFAULT_MINUTES = 10.0
 CHOICES = {
     "method": ("sde", "flow"),
     "noise": (None, "scalar", "cell", "field", "state"),
-    "optimiser": ("muon", "adamw"),
+    "optimiser": ("matrix", "adamw"),
     "precision": ("auto", "float32"),
     "scheme": (None, *EVALUATIONS),
 }
@@ -78,7 +78,7 @@ class Config:
         scheme: euler, shark or rk4. By default, training ends by finding the cheapest that is accurate.
         steps_per_interval: The solver's steps for each interval of the data. By default, found likewise.
         batch_size: Pairs of states in a matching step, and members in a CRPS step, over all processes.
-        optimiser: muon or adamw.
+        optimiser: matrix (Muon for convolutions and SOAP for dense layers) or adamw.
         learning_rate: The peak rate.
         warm_up: The steps over which the rate rises at the start of each stage.
         precision: auto uses bfloat16 inside U-Nets where the hardware has it and the scores hold. Or float32.
@@ -108,7 +108,7 @@ class Config:
     scheme: str | None = None
     steps_per_interval: int | None = None
     batch_size: int = 4
-    optimiser: str = "muon"
+    optimiser: str = "matrix"
     learning_rate: float = 0.01
     warm_up: int = 30
     precision: str = "auto"
@@ -164,7 +164,7 @@ class Config:
         transport = self.transport and self.method == "sde"
         drift = self.drift.kind or ("none" if transport and torus else "gated")
         # A bridge cannot follow small eddies across several cells, so transport on a torus soon has all it can get.
-        share = 0.05 if torus and transport else 0.25
+        share = 0.05 if torus and transport else 0.5
         return replace(
             self,
             minutes=DEFAULT_MINUTES if self.minutes is None and self.steps is None else self.minutes,

@@ -23,9 +23,7 @@ from .torus import TorusTransport
 
 Coefficient = Callable[[Tensor, Tensor], Tensor]
 
-WIND = 0.9  # degrees of latitude an hour, or 28 m/s: a step lets weather of that speed cross one cell
 TREE_INTERVALS = 128
-PLANE_STEPS = 4  # where nothing tells how fast weather crosses a cell
 
 
 class Dynamics(Forecaster):
@@ -40,7 +38,7 @@ class Dynamics(Forecaster):
     def __init__(self, layout: Layout, config: Config, interval_hours: float, static_fields: int):
         super().__init__(layout, config, interval_hours, static_fields)
         grid, channels, known = layout.grid, len(layout.channels), self.conditioning
-        self.bridged, self.config, self.grid = True, config, grid
+        self.bridged, self.config = True, config
         self.schemes = ("euler",) if config.noise == "state" else tuple(EVALUATIONS)
         torus = all(grid.periodic)
         modes = Modes(grid) if config.correlated or (config.transport and not torus) else None
@@ -90,7 +88,9 @@ class Dynamics(Forecaster):
 
     def sde(self, clock: Tensor, flipped: Tensor | None = None) -> sdesolve.SDE:
         def g(t: Tensor, z: Tensor) -> Tensor:
-            return self._log_spread(clock + t.reshape(-1, 1), z).exp() / math.sqrt(self.unit_hours)
+            lead = t.reshape(-1, 1)
+            log_spread = self._log_spread(clock + lead, z) + self.noise.log_growth(lead / self.interval_hours)
+            return log_spread.exp() / math.sqrt(self.unit_hours)
 
         additive = self.noise.kind != "state"
         return sdesolve.SDE(self.drift(clock, flipped), g, additive=additive, noise_operator=self.noise.operator())
@@ -134,12 +134,10 @@ class Dynamics(Forecaster):
         next(states)
         return (state for _, state in states)
 
-    def stable_steps(self, z: Tensor) -> int:
-        if isinstance(self.transport, TorusTransport):
-            return math.ceil(self.transport.stable_steps(z) * self.interval_hours / self.unit_hours)
-        if self.grid.spherical:
-            return math.ceil(WIND * self.interval_hours / np.diff(self.grid.y).mean())
-        return PLANE_STEPS
+    def follow(self, z: Tensor, clock: Tensor, hours: np.ndarray, steps: int) -> Tensor:
+        """The states at `hours`, from 0 on, under the drift alone, by rk4 with `steps` an interval."""
+        ode, dt = without_noise(self.drift(clock)), self.interval_hours / steps
+        return sdesolve.sdeint(ode, z, hours, dt=dt, method="rk4", seed=0, on_nonfinite="ignore")
 
     def tendency(self, fields: Tensor, times: np.ndarray) -> Tensor:
         z, clock = self.started(fields, times)
@@ -157,9 +155,7 @@ class Dynamics(Forecaster):
         if self.bridged:
             bridge = self.bridge(z0, z1, clock, self.sde(clock))
             return self.normaliser.decode(torch.stack([bridge(torch.zeros_like(z0), float(t)) for t in hours]))
-        ts, dt = np.union1d([0.0, self.interval_hours], hours), self.interval_hours / self.stable_steps(z0)
-        path = sdesolve.sdeint(
-            without_noise(self.drift(clock)), z0, ts, dt=dt, method="rk4", seed=0, on_nonfinite="raise"
-        )
+        ts = np.union1d([0.0, self.interval_hours], hours)
+        path = self.follow(z0, clock, ts, int(self.accurate_steps))
         shares = z0.new_tensor(hours / self.interval_hours).view(-1, 1, 1, 1, 1)
         return self.normaliser.decode(path[np.searchsorted(ts, hours).tolist()] + shares * (z1 - path[-1]))

@@ -16,6 +16,7 @@ from .networks import Conditioned
 from .stepping import EVALUATIONS, Stepping
 
 FREQUENCIES = 2
+STEPS = 4
 
 
 class Flow(Forecaster):
@@ -28,6 +29,7 @@ class Flow(Forecaster):
 
     def __init__(self, layout: Layout, config: Config, interval_hours: float, static_fields: int):
         super().__init__(layout, config, interval_hours, static_fields)
+        self.accurate_steps.fill_(STEPS)
         channels, known = len(layout.channels), self.conditioning
         inputs = self.normaliser.features + known.time_features + channels + 2 * FREQUENCIES
         self.network = Conditioned(config.drift, inputs, 2 * channels, known.place_features, layout.grid.periodic)
@@ -65,6 +67,3 @@ class Flow(Forecaster):
             z = z + sdesolve.sdeint(ode, noise, [0, 1], dt=ds, method=stepping.method, seed=0, on_nonfinite="ignore")[1]
             if count + 1 in counts:
                 yield z
-
-    def stable_steps(self, z: Tensor) -> int:
-        return 3

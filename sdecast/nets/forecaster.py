@@ -13,6 +13,7 @@ import sdesolve
 from ..config import Config
 from ..data.layout import Layout
 from .conditioning import Conditioning, clock_of
+from .noise import CALIBRATED
 from .normaliser import Normaliser
 from .stepping import Stepping
 
@@ -25,16 +26,19 @@ class Forecaster(nn.Module, ABC):
     Attributes:
         continuous: Whether it forecasts at any lead, or only at multiples of its interval.
         unit_hours: The interval that its outputs refer to: that of the data it was first trained on.
+        accurate_steps: The steps of rk4 that one interval needs.
         precision: The type of the numbers inside its U-Nets, where the hardware has it.
     """
 
     continuous: bool
     schemes: tuple[str, ...]
+    accurate_steps: Tensor
 
     def __init__(self, layout: Layout, config: Config, interval_hours: float, static_fields: int):
         super().__init__()
         self.interval_hours = self.unit_hours = interval_hours
         self.precision = "float32"
+        self.register_buffer("accurate_steps", torch.tensor(1))
         self.normaliser = Normaliser(layout)
         self.conditioning = Conditioning(layout.grid, static_fields, zonal=config.mirror)
 
@@ -62,13 +66,10 @@ class Forecaster(nn.Module, ABC):
         """The state and the clock, on the model's device."""
         return self.normaliser.encode(fields.to(self.device)), clock_of(times).to(self.device)
 
-    @abstractmethod
-    def stable_steps(self, z: Tensor) -> int:
-        """The Runge-Kutta steps that one interval needs, for states like z."""
-
     def take_over(self, other: "Forecaster") -> None:
-        """Copy another's weights and normalisation. A posterior that it has dropped keeps its fresh weights."""
-        self.load_state_dict(self.state_dict() | other.state_dict())
+        """Copy another's weights and normalisation, but not its calibration. A dropped posterior starts afresh."""
+        learned = {name: x for name, x in other.state_dict().items() if name.removeprefix("noise.") not in CALIBRATED}
+        self.load_state_dict(self.state_dict() | learned)
         self.unit_hours, self.conditioning.static_names = other.unit_hours, other.conditioning.static_names
         self.normaliser.mean.copy_(other.normaliser.mean)
         self.normaliser.scale.copy_(other.normaliser.scale)
@@ -82,7 +83,7 @@ class Forecaster(nn.Module, ABC):
         raise ValueError(_DISCRETE.format("diffusion"))
 
     def between(self, before: Tensor, after: Tensor, times: np.ndarray, fractions: np.ndarray) -> Tensor:
-        """The fields at `fractions` of the interval from `before`, at `times`, to `after`: (fraction, *before.shape)."""
+        """The fields at `fractions` of the way from `before`, at `times`, to `after`: (fraction, *before.shape)."""
         raise ValueError(_DISCRETE.format("states between its steps"))
 
 

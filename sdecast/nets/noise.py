@@ -9,9 +9,11 @@ from torch import Tensor, nn
 from .modes import BANDS, Modes
 
 INITIAL_NOISE = 0.3  # of the typical change, over one interval
-GAIN = 3.0  # lets logarithms move three times as fast as the other parameters that share their optimiser
+GAIN = 2.0  # lets logarithms move twice as fast as the other parameters that share their optimiser
 FLOOR = 0.02  # on the spectrum, as a share of its root mean square: SDE Matching needs an inverse
 WIDTH = 16
+CALIBRATED = ("inflation", "growth", "tilt")
+MEMORY, HEAD_START = 4.0, 0.1  # intervals
 
 
 @dataclass(frozen=True)
@@ -44,11 +46,13 @@ class Filter:
 class Noise(nn.Module):
     """`kind` is one of Config.noise's. `features` counts the inputs that the kinds field and state are given.
 
-    Calibration sets `inflation` and `tilt`, which multiply the noise and move it between long and short waves.
+    Calibration sets `inflation`, `tilt` and `growth`. They multiply the noise, move it between long and short waves,
+    and let it build up with the lead.
     """
 
     inflation: Tensor
     tilt: Tensor
+    growth: Tensor
 
     def __init__(self, kind: str, shape: tuple[int, int, int], features: int, modes: Modes | None):
         super().__init__()
@@ -62,8 +66,8 @@ class Noise(nn.Module):
             head = nn.Conv2d(WIDTH, channels, 1, bias=False)
             nn.init.zeros_(head.weight)
             self.network = nn.ModuleDict({"hidden": nn.Conv2d(features, WIDTH, 1), "head": head})
-        self.register_buffer("inflation", torch.zeros(channels))
-        self.register_buffer("tilt", torch.zeros(channels))
+        for name in CALIBRATED:
+            self.register_buffer(name, torch.zeros(channels))
 
     def log_spread(self, features: Tensor | None) -> Tensor:
         """The logarithm of the noise that one interval gathers. It broadcasts to (batch, channel, y, x)."""
@@ -73,6 +77,15 @@ class Noise(nn.Module):
         if self.network is not None:
             total = total + self.network["head"](self.network["hidden"](features).tanh())
         return total
+
+    def log_growth(self, intervals: Tensor) -> Tensor:
+        """The logarithm of a factor on the noise at leads shaped (batch, 1): (batch, channel, 1, 1).
+
+        A model's errors persist, so at first they add up faster than white noise does. With `growth` at 1/2, the
+        variance grows as it would under a forcing that is correlated over MEMORY intervals.
+        """
+        share = torch.expm1(-(intervals + HEAD_START) / MEMORY) / math.expm1(-(1 + HEAD_START) / MEMORY)
+        return (self.growth * share.log())[..., None, None]
 
     def operator(self) -> Filter | None:
         """The filter that correlates white noise, and keeps its mean square. None if the noise stays white."""

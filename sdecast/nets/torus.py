@@ -8,13 +8,13 @@ from torch import Tensor, nn
 
 from sdesolve import fields
 
+from .normaliser import Normaliser
+
 WIDTH = 64
 SPEED_UNIT = 3.0  # cells an interval, for each unit of the state
 LINEAR_UNIT = 0.3
-FORCING_UNIT = 0.02
+FORCING_UNIT = 0.03  # at the longest wave. It tapers off, since the gradient of a short one is mostly noise.
 MOST_DAMPING = 5.0  # for each interval, at the shortest wave along an axis
-COURANT = 1.1  # cells a step at the fastest point. A uniform flow would allow 0.9, but jets are narrow.
-FEWEST_STEPS, MOST_STEPS = 4, 256
 
 
 class TorusTransport(nn.Module):
@@ -25,6 +25,7 @@ class TorusTransport(nn.Module):
 
     features: Tensor
     k: Tensor
+    taper: Tensor
 
     def __init__(self, shape: tuple[int, int, int]):
         super().__init__()
@@ -38,7 +39,8 @@ class TorusTransport(nn.Module):
         self.register_buffer("k", k, persistent=False)
         self.hidden = nn.Sequential(nn.Linear(6, WIDTH), nn.SiLU(), nn.Linear(WIDTH, WIDTH), nn.SiLU())
         self.head = nn.Linear(WIDTH, self.channels * (1 + 5 * self.channels))
-        self.forcing = nn.Parameter(torch.zeros(shape))
+        self.forcing = nn.Parameter(torch.zeros(self.channels, *size.shape, 2))
+        self.register_buffer("taper", (longest / size.clamp(min=longest)) ** 3, persistent=False)
         for parameter in self.head.parameters():
             nn.init.zeros_(parameter)
 
@@ -54,21 +56,18 @@ class TorusTransport(nn.Module):
         real = LINEAR_UNIT * growth - damping.movedim(0, -1).diag_embed().movedim((-2, -1), (0, 1))
         return torch.cat([velocity, torch.complex(real, LINEAR_UNIT * (east * x + north * y))])
 
-    def drift(self, *_: object) -> Callable[[Tensor, Tensor], Tensor]:
+    def drift(self, normaliser: Normaliser, _: object = None) -> Callable[[Tensor, Tensor], Tensor]:
         """The change in one interval as a function of the state and the time features. The filters are made once."""
-        filters, forcing = self._filters(), FORCING_UNIT * self.forcing
+        filters = self._filters()
+        climate = torch.fft.rfft2(normaliser.encode(normaliser.climate_mean)[None], norm="forward")
+        # L acts on anomalies of the long waves. Otherwise L and b cancel on the mean flow, and are slow to separate.
+        offset = fields.apply_filters(filters[2 * self.channels :], climate)
+        forcing = self.taper * (FORCING_UNIT * torch.view_as_complex(self.forcing) - offset)
 
         def drift(z: Tensor, _: Tensor) -> Tensor:
             q = torch.fft.rfft2(z, norm="forward")
             velocity, linear = fields.apply_filters(filters, q).unflatten(1, (3, -1)).transpose(0, 1).split(2)
-            change = fields.advection(velocity, q, self.shape) + linear[0]
-            return torch.fft.irfft2(change, self.shape, norm="forward") + forcing
+            change = fields.advection(velocity, q, self.shape) + linear[0] + forcing
+            return torch.fft.irfft2(change, self.shape, norm="forward")
 
         return drift
-
-    @torch.no_grad()
-    def stable_steps(self, z: Tensor) -> int:
-        """The Runge-Kutta steps that one interval needs, for states like z."""
-        spectra = fields.apply_filters(self._filters()[: 2 * self.channels], torch.fft.rfft2(z, norm="forward"))
-        speeds = torch.fft.irfft2(spectra, self.shape, norm="forward").unflatten(1, (2, -1)).abs().sum(1)
-        return min(MOST_STEPS, max(FEWEST_STEPS, math.ceil(float(speeds.max().nan_to_num()) / COURANT)))

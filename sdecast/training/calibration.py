@@ -4,40 +4,49 @@ import numpy as np
 import torch
 
 from ..nets.dynamics import Dynamics
+from ..nets.noise import CALIBRATED
 from ..nets.stepping import Stepping
 from .validation import Validation
 
 PROBE = 0.3  # the change of each setting from which its effect is measured
-RESTRAINT = (1e-3, 3e-3)  # penalties on the squares of inflation and tilt, against that of log spread/skill
+RESTRAINT = (1e-4, 1e-3, 3e-3)  # penalties on the square of each setting, against that of log spread/skill
 LARGEST_MOVE = 1.5
-ROUNDS = 2
+ROUNDS = 4
+CLOSE = 0.03
 
 
-def calibrate(dynamics: Dynamics, stepping: Stepping, validate: Validation) -> np.ndarray:
+def calibrate(dynamics: Dynamics, stepping: Stepping, short: Validation, long: Validation) -> np.ndarray:
     """Bring spread/skill towards 1 at all leads by Gauss-Newton steps, and return it as (lead, channel).
 
-    Each channel has two settings: the noise's size, and its tilt towards long waves, which grow for longer.
+    The settings are those of `Noise`, for each channel. `long` gives the leads that `short` does not reach.
     """
     noise = dynamics.noise
-    buffers = [noise.inflation] if noise.spectrum is None else [noise.inflation, noise.tilt]
+    buffers = [noise.get_buffer(name) for name in CALIBRATED if name != "tilt" or noise.spectrum is not None]
+    later = long.intervals > short.intervals[-1]
 
     def misses(settings: np.ndarray) -> np.ndarray:
         for buffer, values in zip(buffers, settings, strict=True):
             buffer.copy_(torch.from_numpy(values))
+        ratios = [short(stepping)["spread_skill"], *([long(stepping)["spread_skill"][later]] if later.any() else [])]
         with np.errstate(divide="ignore"):
-            return np.log(validate(stepping)["spread_skill"])
+            return np.log(np.concatenate(ratios))
 
     settings = np.stack([buffer.cpu().double().numpy() for buffer in buffers])
     best, probes = misses(settings), PROBE * np.eye(len(buffers))[..., None]
     slopes = np.stack([(misses(settings + probe) - best) / PROBE for probe in probes])  # (setting, lead, channel)
-    if np.isfinite(slopes).all():
+    for _ in range(ROUNDS if np.isfinite(slopes).all() else 0):
+        if np.abs(best).max() < CLOSE:
+            break
         normal = np.einsum("slc,tlc->cst", slopes, slopes) / len(best) + np.diag(RESTRAINT[: len(buffers)])
-        for _ in range(ROUNDS):
-            pull = np.einsum("slc,lc->cs", slopes, best)[..., None] / len(best)
-            trial = settings - np.linalg.solve(normal, pull)[..., 0].T.clip(-LARGEST_MOVE, LARGEST_MOVE)
-            if not np.square(result := misses(trial)).sum() < np.square(best).sum():
-                break
-            settings, best = trial, result
+        pull = np.einsum("slc,lc->cs", slopes, best)[..., None] / len(best)
+        move = -np.linalg.solve(normal, pull)[..., 0].T
+        move /= np.maximum(1, np.abs(move).max(0) / LARGEST_MOVE)
+        if not np.isfinite(result := misses(settings + move)).all():
+            break
+        surprise = result - best - np.einsum("slc,sc->lc", slopes, move)  # Broyden's update of the slopes
+        slopes += move[:, None] * surprise / (np.square(move).sum(0) + 1e-3)
+        if np.square(result).sum() < np.square(best).sum():
+            settings, best = settings + move, result
     for buffer, values in zip(buffers, settings, strict=True):
         buffer.copy_(torch.from_numpy(values))
     return np.exp(best)

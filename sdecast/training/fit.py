@@ -46,9 +46,10 @@ ARCHITECTURE = (
     "noise",
     "correlated",
 )
-STARTS, CALIBRATION_STARTS, STABILITY_STARTS = 12, 16, 2
+STARTS, STABILITY_STARTS = 12, 2
 LONG_HORIZON = 16  # intervals
-TUNING_COST, CALIBRATION_COST = 10, 5  # in validations of their own
+CALIBRATION_SAMPLES = (24, 2), (12, LONG_HORIZON)  # starts and intervals
+TUNING_COST, CALIBRATION_COST = 10, 7  # in validations of their own
 
 
 def fit(
@@ -104,11 +105,10 @@ def fit(
     seen = series.fingerprint() | ({"before": init_from.seen} if init_from else {})
     model = Model(dynamics, layout, config, split, interval, Stepping("euler", hours), seen=seen)
 
-    short, long = (
-        Validation(model, validation, *size) for size in [(STARTS, config.horizon), (CALIBRATION_STARTS, LONG_HORIZON)]
-    )
+    short = Validation(model, validation, STARTS, config.horizon)
+    samples = [Validation(model, validation, *size) for size in CALIBRATION_SAMPLES]
     calibrating = config.calibrate and config.method == "sde" and not config.deterministic
-    finishing = TUNING_COST + calibrating * CALIBRATION_COST * long.size() / short.size()
+    finishing = TUNING_COST + calibrating * CALIBRATION_COST * sum(sample.size() for sample in samples) / short.size()
     folder = None if checkpoints is None else Path(checkpoints)
     trainer = Trainer(model, stages, training, short, finishing, folder, say)
     rows, columns = layout.grid.shape
@@ -129,7 +129,7 @@ def fit(
     step = show_duration(np.timedelta64(round(3600 * model.stepping.hours), "s"))
     say(f"Forecasts will use {model.stepping.method} with a step of {step}, in {dynamics.precision}.")
     if calibrating and isinstance(dynamics, Dynamics):
-        ratios = calibrate(dynamics, model.stepping, long)
+        ratios = calibrate(dynamics, model.stepping, *samples)
         say(f"Calibrated the noise: validation spread/skill is {ratios.min():.2f} to {ratios.max():.2f}.")
     model.config = replace(config, minutes=None, steps=[total or 0 for total in trainer.at.totals])
     return model

@@ -22,10 +22,13 @@ from . import checkpoint, schedule
 from .losses import Batch
 from .optimisers import optimisers_for
 from .stages import Stage, samples, step_counts
+from .tuning import refine_steps
 from .validation import Validation, overall
 
 CHECKPOINT_SECONDS = 30.0
 VALIDATIONS = 4  # in a run, shared among its stages
+REFINING_STEPS = 20  # between two measurements of the solver steps that the drift needs
+RETRIES = 3
 SOLVING_RATE = 0.5  # of the learning rate, in the first stage through the solver, and of that again in the next
 
 
@@ -65,20 +68,18 @@ class Trainer:
         self.optimisers = optimisers_for(model.dynamics, model.config)
         self.best: dict[str, Tensor] = {}
         self.weights = torch.from_numpy(model.layout.grid.weights()).float().to(model.dynamics.device)
-        windows = stages[0].windows[spread_evenly(len(stages[0].windows), 8)]
-        self.typical = model.dynamics.normaliser.encode(
-            torch.from_numpy(series.take(windows, 0)[:, 0]).to(self.weights)
-        )
+        windows = stages[0].windows[spread_evenly(len(stages[0].windows), 4)]
+        self.typical = model.dynamics.started(torch.from_numpy(series.take(windows, 1)), series.times[windows[:, 1]])
         self.validation_seconds = 0.0
         self.origin = self.saved = time.monotonic()
 
     def stepping(self) -> Stepping:
-        """The stepping that training and validation use: the one configured, or else one that is safely stable."""
+        """The stepping that training and validation use: the one configured, or else one that is accurate."""
         config, dynamics = self.model.config, self.model.dynamics
         if config.steps_per_interval is not None:
             return Stepping(config.scheme or dynamics.schemes[-1], dynamics.interval_hours / config.steps_per_interval)
-        method, stable = dynamics.schemes[-1], dynamics.stable_steps(self.typical)
-        return Stepping(method, dynamics.interval_hours / (stable * EVALUATIONS["rk4"] // EVALUATIONS[method]))
+        method, evaluations = dynamics.schemes[-1], int(dynamics.accurate_steps) * EVALUATIONS["rk4"]
+        return Stepping(method, dynamics.interval_hours / (evaluations // EVALUATIONS[method]))
 
     def run(self, progress: bool) -> None:
         self.save()
@@ -94,6 +95,7 @@ class Trainer:
             raise FloatingPointError(
                 "Every validation forecast diverged. Lower learning_rate or raise steps_per_interval."
             )
+        self.model.dynamics.zero_grad()
         self.model.dynamics.load_state_dict(self.best)
         self.model.stepping = self.stepping()
 
@@ -123,37 +125,52 @@ class Trainer:
                 bar.update()
         at.losses = []
 
-    def _step(self, stage: Stage, fields: np.ndarray, times: np.ndarray, seeds: list[int]) -> float:
-        dynamics, config, at = self.model.dynamics, self.model.config, self.at
-        trouble = f"{stage.name} diverged at step {at.step + 1}. Lower learning_rate."
-        loss = self.weights.new_zeros(())
+    def _backward(self, stage: Stage, fields: np.ndarray, times: np.ndarray, seeds: list[int]) -> tuple[float, float]:
+        """Give each parameter its gradient over all processes, and return the loss and the gradient's norm."""
+        dynamics, loss = self.model.dynamics, self.weights.new_zeros(())
+        dynamics.zero_grad()
         if seeds:
             batch = Batch(*dynamics.started(torch.from_numpy(fields), times), seeds, self.weights)
-            try:
-                loss = stage.loss(dynamics, batch, self.stepping() if stage.solves else None).sum() / stage.batch
-            except ValueError as error:
-                raise FloatingPointError(f"{trouble} {error}") from error
+            loss = stage.loss(dynamics, batch, self.stepping()).sum() / stage.batch
             loss.backward()
         for parameter in dynamics.parameters():
             if parameter.grad is None:
                 parameter.grad = torch.zeros_like(parameter)
-        gradients, loss = [parameter.grad for parameter in dynamics.parameters()], loss.detach()
+        gradients, loss = self._gradients(), loss.detach()
         ranks.add_up([loss, *gradients])
-        norm = torch.nn.utils.get_total_norm(gradients)
-        if not math.isfinite(loss + norm):
+        return loss.item(), torch.nn.utils.get_total_norm(gradients).item()
+
+    def _gradients(self) -> list[Tensor]:
+        return [parameter.grad for parameter in self.model.dynamics.parameters() if parameter.grad is not None]
+
+    def _step(self, stage: Stage, *sample: Any) -> float:
+        dynamics, config, at = self.model.dynamics, self.model.config, self.at
+        trouble = f"{stage.name} diverged at step {at.step + 1}. Lower learning_rate."
+        adapts = stage.solves and config.steps_per_interval is None
+        # Later changes would upset the timing from which the stage's length was chosen.
+        if stage.solves and at.step % REFINING_STEPS == 0 and schedule.holds(at.step, at.totals[at.stage]):
+            refine_steps(dynamics, *self.typical)
+        for _ in range(1 + RETRIES * adapts):
+            try:
+                loss, norm = self._backward(stage, *sample)
+            except ValueError as error:
+                raise FloatingPointError(f"{trouble} {error}") from error
+            if math.isfinite(loss + norm):
+                break
+            dynamics.accurate_steps += 1 + dynamics.accurate_steps // 4  # This weather may be faster than the typical.
+        else:
             raise FloatingPointError(f"{trouble} The loss or its gradient is not finite.")
         # Chaos gives a solve's gradients a heavy tail. Matching's are left alone: their rare large values, from
         # the ends of a bridge, are what holds the diffusion down.
         if stage.solves:
-            torch._foreach_div_(gradients, norm + 1e-12)
+            torch._foreach_div_(self._gradients(), norm + 1e-12)
         factor = schedule.rate(at.step, at.totals[at.stage], config.warm_up)
         factor *= SOLVING_RATE ** sum(earlier.solves for earlier in self.stages[: at.stage + 1])
         for optimiser in self.optimisers:
             for group in optimiser.param_groups:
                 group["lr"] = factor * group["peak"]
             optimiser.step()
-            optimiser.zero_grad()
-        return loss.item()
+        return loss
 
     def _elapsed(self) -> float:
         return time.monotonic() - self.origin
@@ -174,6 +191,8 @@ class Trainer:
 
     def _check(self, stage: Stage) -> None:
         """Validate, report, and keep the weights if they are the best so far."""
+        if not stage.solves:
+            refine_steps(self.model.dynamics, *self.typical)
         model, at, scores = self.model, self.at, self._timed_validation()
         score, loss = overall(scores), float(np.mean(at.losses))
         if math.isfinite(score) and (at.best_score is None or score < at.best_score):

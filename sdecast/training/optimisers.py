@@ -1,4 +1,8 @@
-"""The optimisers, with Muon (Jordan et al. 2024) for convolution kernels, which `torch.optim.Muon` refuses."""
+"""The optimisers. By default each weight matrix is preconditioned as a whole.
+
+Convolution kernels, which `torch.optim.Muon` refuses, get Muon (Jordan et al. 2024). The small dense layers of the
+spectral filters, which must be fitted to a part in a thousand, get SOAP (Vyas et al. 2024).
+"""
 
 from collections.abc import Iterable
 
@@ -8,6 +12,8 @@ from torch import Tensor, nn
 from ..config import Config
 
 NEWTON_SCHULZ = 3.4445, -4.775, 2.0315
+BETAS = 0.9, 0.99
+ROTATE_EVERY = 10  # steps
 ADAM_SHARE = 0.3  # of the rate, for a network's biases and last layer
 PHYSICAL_GAIN = 2.0  # on the rate, for filters and other parameters that belong to no layer
 
@@ -34,8 +40,6 @@ class Muon(torch.optim.Optimizer):
     def step(self, closure: None = None) -> None:  # type: ignore[override]
         for group in self.param_groups:
             for kernel in group["params"]:
-                if kernel.grad is None:
-                    continue
                 state = self.state[kernel]
                 if not state:
                     state["velocity"] = torch.zeros_like(kernel)
@@ -45,23 +49,62 @@ class Muon(torch.optim.Optimizer):
                 kernel.mul_(1 - group["lr"] * group["weight_decay"]).sub_(update.view(kernel.shape), alpha=rate)
 
 
+class Soap(torch.optim.Optimizer):
+    """Adam in the eigenbasis of the gradients' covariance between rows, and of that between columns."""
+
+    def __init__(self, matrices: Iterable[Tensor], lr: float):
+        super().__init__(matrices, {"lr": lr})
+
+    @torch.no_grad()
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        for group in self.param_groups:
+            for matrix in group["params"]:
+                matrix.sub_(self._direction(self.state[matrix], matrix.grad), alpha=group["lr"])
+
+    @staticmethod
+    def _direction(state: dict[str, Tensor], gradient: Tensor) -> Tensor:
+        products = {"rows": gradient @ gradient.T, "columns": gradient.T @ gradient}
+        if not state:
+            state |= {"step": torch.zeros(()), "mean": torch.zeros_like(gradient), "square": torch.zeros_like(gradient)}
+            for side, product in products.items():
+                state |= {side: torch.zeros_like(product), f"{side}_basis": torch.eye(len(product)).to(product)}
+        step = int(state["step"].add_(1))
+        for side, product in products.items():
+            state[side].lerp_(product, 1 - BETAS[1])
+            if step < 4 or step % ROTATE_EVERY == 0:
+                basis = torch.linalg.eigh(state[side].double())[1].to(gradient).contiguous()
+                overlap, state[f"{side}_basis"] = (basis.T @ state[f"{side}_basis"]).square(), basis
+                state["square"] = overlap @ state["square"] if side == "rows" else state["square"] @ overlap.T
+        left, right = state["rows_basis"], state["columns_basis"]
+        mean = state["mean"].lerp_(gradient, 1 - BETAS[0]) / (1 - BETAS[0] ** step)
+        square = state["square"].lerp_((left.T @ gradient @ right).square(), 1 - BETAS[1]) / (1 - BETAS[1] ** step)
+        return left @ (left.T @ mean @ right / (square.sqrt() + 1e-10)) @ right.T
+
+
+def _part(name: str, parameter: Tensor) -> str:
+    if not name.endswith(("weight", "bias")):
+        return "physical"
+    if parameter.ndim == 2:
+        return "dense"
+    return "kernels" if parameter.ndim == 4 and ".head." not in name else "layers"
+
+
 def optimisers_for(module: nn.Module, config: Config) -> list[torch.optim.Optimizer]:
     """Each group's `peak` is its learning rate before the schedule."""
-    rate, betas = config.learning_rate, (0.9, 0.99)
+    rate = config.learning_rate
     optimisers: list[torch.optim.Optimizer]
     if config.optimiser == "adamw":
-        optimisers = [torch.optim.AdamW(module.parameters(), rate, betas, fused=True)]
+        optimisers = [torch.optim.AdamW(module.parameters(), rate, BETAS, fused=True)]
     else:
-        kernels, layers, physical = [], [], []
+        parts: dict[str, list[Tensor]] = {"kernels": [], "dense": [], "layers": [], "physical": []}
         for name, parameter in module.named_parameters():
-            if name.endswith("weight") and parameter.ndim > 1 and ".head." not in name:
-                kernels.append(parameter)
-            else:
-                (layers if name.endswith(("weight", "bias")) or name.startswith("noise.") else physical).append(
-                    parameter
-                )
-        groups = [{"params": layers, "lr": ADAM_SHARE * rate}, {"params": physical, "lr": PHYSICAL_GAIN * rate}]
-        optimisers = [Muon(kernels, rate), torch.optim.Adam(groups, betas=betas, fused=True)]
+            parts[_part(name, parameter)].append(parameter)
+        groups = [
+            {"params": parts["layers"], "lr": ADAM_SHARE * rate},
+            {"params": parts["physical"], "lr": PHYSICAL_GAIN * rate},
+        ]
+        optimisers = [torch.optim.Adam(groups, betas=BETAS, fused=True)]
+        optimisers += [kind(parts[part], rate) for kind, part in [(Muon, "kernels"), (Soap, "dense")] if parts[part]]
     for optimiser in optimisers:
         for group in optimiser.param_groups:
             group["peak"] = group["lr"]

@@ -16,11 +16,16 @@ def rate(step: int, total: int | None, warm_up: int) -> float:
     return min(1.0, (step + 1) / warm_up, 1.0 if total is None else (total - step) / (DECAY_SHARE * total))
 
 
+def holds(step: int, total: int | None) -> bool:
+    """Whether the rate has yet to start falling."""
+    return total is None or rate(step, total, 1) == 1
+
+
 def total_steps(step: int, durations: Sequence[float], spent: float, allowed: float) -> int | None:
     """The stage's number of steps, once it has `spent` enough of its `allowed` seconds on `step` steps to tell."""
     if spent < TIMED_SHARE * allowed:
         return None
-    settled = durations[len(durations) // 2 :]  # the first steps compile kernels
+    settled = durations[2 * len(durations) // 3 :]
     affordable = step + int((allowed - spent) * len(settled) / sum(settled))
     return max(affordable, step, math.ceil((step - 1) / (1 - DECAY_SHARE)) + (step > 1))
 

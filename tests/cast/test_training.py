@@ -1,15 +1,23 @@
 import subprocess
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 import xarray as xr
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import sdecast
-from sdecast.training.budget import Budget
-from sdecast.training.muon import Muon
+from sdecast.data.series import Series
+from sdecast.nets.stepping import EVALUATIONS, Stepping
+from sdecast.training import losses, schedule
+from sdecast.training.calibration import calibrate
+from sdecast.training.optimisers import Muon
+from sdecast.training.tuning import tune
 from sdecast.training.validation import Validation
+from tests.cast import trees
 
 
 def same_weights(first, second):
@@ -22,7 +30,8 @@ def test_training_learns_the_motion_of_a_wave(model, weather):
     assert (rmse.sel(forecast="model") < 0.4 * rmse.sel(forecast="persistence")).all()
 
 
-def test_training_recovers_an_ornstein_uhlenbeck_field_in_physical_units(tiny):
+@pytest.mark.parametrize("method", ["sde", "flow"])
+def test_training_recovers_an_ornstein_uhlenbeck_field_in_physical_units(tiny, method):
     decay, std, random = 0.7, 50.0, np.random.default_rng(0)
     values = [random.normal(0, std, (8, 4, 4))]
     for _ in range(299):
@@ -30,7 +39,8 @@ def test_training_recovers_an_ornstein_uhlenbeck_field_in_physical_units(tiny):
     times = np.datetime64("2020-01-01", "ns") + np.arange(300) * np.timedelta64(3, "h")
     data = xr.Dataset({"p": (("time", "trajectory", "y", "x"), 1000 + np.array(values))}, {"time": times})
     network = sdecast.Network((4,))
-    model = sdecast.fit(data, tiny, steps=400, batch_size=64, learning_rate=0.02, drift=network, posterior=network)
+    recipe = {"drift": network, "posterior": network, "method": method, "scheme": "rk4", "steps_per_interval": 3}
+    model = sdecast.fit(data, tiny, steps=400, batch_size=32, learning_rate=0.02, **recipe)
 
     initial = data.isel(time=-1)
     members = model.forecast(initial, "3h", members=64).p.squeeze() - 1000
@@ -59,35 +69,88 @@ def test_only_the_training_period_shapes_weights_and_normalisation(weather, tiny
 
 
 def test_the_weights_with_the_best_validation_score_are_kept(weather, tiny, monkeypatch):
-    scores, seen = iter([3.0, 1.0, None, 2.0]), []
+    scores, seen = iter([3.0, 1.0, np.nan, 2.0]), []
 
-    def validate(self):
-        seen.append(self.model.dynamics.noise.detach().clone())
-        if (score := next(scores)) is None:
-            raise FloatingPointError
-        return score, {"z500": score, "t850": score}
+    def validate(self, *_):
+        seen.append(self.model.dynamics.noise.level.detach().clone())
+        return dict.fromkeys(["crps", "rmse"], np.full((1, 2), next(scores)))
 
     monkeypatch.setattr(Validation, "__call__", validate)
-    model = sdecast.fit(weather, tiny, steps=4)
-    assert [torch.equal(model.dynamics.noise, noise) for noise in seen] == [False, True, False, False]
+    model = sdecast.fit(weather, tiny, steps=8)
+    assert [torch.equal(model.dynamics.noise.level, level) for level in seen] == [False, True, False, False]
     assert model.history[2]["validation_crps"] is None
 
 
-@pytest.mark.parametrize("slowdown", [0.2, 1, 5])
-def test_the_schedule_ends_on_time_when_the_machine_changes_speed(slowdown):
-    now, rates = 0.0, []
-    budget = Budget(minutes=1, steps=None, clock=lambda: now)
-    with budget.validating():
-        now += 4
-    while budget.used(len(rates)) < 1:
-        rates.append(budget.rate(len(rates)))
-        now += 0.05 * (slowdown if now > 20 else 1)
-    assert 54 < now <= 56
-    assert max(rates) == 1 and 0 < rates[-1] < 0.01
+@given(st.floats(0.001, 30), st.floats(1, 600))
+@settings(max_examples=30, derandomize=True, deadline=None)
+def test_a_timed_stage_has_the_rates_of_its_count_and_ends_on_time(seconds, allowed):
+    rates, total = [], None
+    while total is None:
+        rates.append(schedule.rate(len(rates), None, 30))
+        total = schedule.total_steps(len(rates), [seconds] * 2, len(rates) * seconds, allowed)
+    assert rates == [schedule.rate(step, total, 30) for step in range(len(rates))]
+    assert allowed - 1.01 * seconds <= total * seconds <= allowed + 2 * seconds
 
 
-def test_minutes_end_a_run_before_its_steps(weather, tiny):
-    assert [record["step"] for record in sdecast.fit(weather, tiny, steps=10**6, minutes=1e-9).history] == [1]
+def test_minutes_too_few_for_one_step_take_one(weather, tiny):
+    assert sdecast.fit(weather, tiny, minutes=1e-9).config.steps == [1]
+
+
+def test_crps_training_learns_the_wave_and_still_interpolates(weather, tiny):
+    recipe = {"transport": True, "drift": {"kind": "none"}, "scheme": "rk4", "steps_per_interval": 1}
+    model = sdecast.fit(weather, tiny, matching_share=0, horizon=2, steps=[60, 10], learning_rate=0.03, **recipe)
+    rmse = sdecast.score(model, weather, "6h").rmse
+    assert (rmse.sel(forecast="model") < 0.4 * rmse.sel(forecast="persistence")).all()
+    assert not model.dynamics.bridged
+    states = torch.from_numpy(model.layout.read(weather.isel(time=[0, 1])))[0, 0]
+    ends = model.dynamics.between(states[:1], states[1:], weather.time.values[:1], np.array([0.0, 1.0]))
+    torch.testing.assert_close(ends[:, 0], states)
+
+
+def test_low_memory_gradients_give_the_same_step(weather, tiny, monkeypatch):
+    recipe = {"transport": True, "matching_share": 0, "steps": 2, "steps_per_interval": 4, "optimiser": "adamw"}
+    kept = sdecast.fit(weather, tiny, **recipe)
+    monkeypatch.setattr(losses, "KEPT_CELLS", 0)
+    torch.testing.assert_close(sdecast.fit(weather, tiny, **recipe).dynamics.state_dict(), kept.dynamics.state_dict())
+
+
+def validation_of(model, weather, horizon):
+    return Validation(model, Series.open(weather, model.layout, weather.time.values[24:]), 8, horizon)
+
+
+def test_calibration_repairs_noise_that_is_far_too_weak(model, weather):
+    model.dynamics.noise.level.data -= 0.8
+    validate = validation_of(model, weather, 1)
+    assert validate(model.stepping)["spread_skill"].max() < 0.6
+    calibrate(model.dynamics, model.stepping, validate, validate)
+    np.testing.assert_allclose(validate(model.stepping)["spread_skill"], 1, atol=0.1)
+
+
+def test_tuning_picks_a_cheap_stepping_that_scores_as_a_fine_one_does(model, weather):
+    model.config = replace(model.config, scheme=None, steps_per_interval=None)
+    model.stepping, validate = Stepping("rk4", 1.5), validation_of(model, weather, 2)
+    tune(model, validate, validate)
+    chosen, fine, coarse = (
+        validate(s, tree=True)["crps"] for s in (model.stepping, Stepping("rk4", 0.25), Stepping("euler", 6))
+    )
+    assert EVALUATIONS[model.stepping.method] * 6 / model.stepping.hours <= 16
+    assert (chosen / fine).mean() < 1.015 < (coarse / fine).mean()
+
+
+@pytest.mark.parametrize("preset", ["paper-sqg", "paper-era5"])
+def test_the_papers_presets_take_real_steps(preset):
+    data = sdecast.simulate_sqg(1, 3, spinup_days=0, size=8) if preset == "paper-sqg" else trees.era5(count=4)
+    model = sdecast.fit(data, preset=preset, steps=3, batch_size=2, steps_per_interval=1, device="cpu")
+    for network in model.dynamics.network, model.dynamics.posterior:
+        assert network.unet.state_dict()[
+            next(k for k in network.unet.state_dict() if "head" in k and "weight" in k)
+        ].any()
+    assert np.isfinite(model.history[-1]["loss"]) and model.stepping.method == "euler"
+
+
+def test_an_autoregressive_model_forecasts_only_at_its_steps(weather, tiny):
+    with pytest.raises(ValueError, match="step of 6h, so it cannot forecast 9h"):
+        sdecast.fit(weather, tiny, method="flow").forecast(weather.isel(time=0), "6h,9h")
 
 
 @pytest.mark.parametrize("shape", [(6, 20), (20, 6)])
@@ -116,6 +179,11 @@ def test_muon_follows_torchs_on_matrices(shape):
         ({"valid_from": "2021-01-09", "test_from": "2021-01-09T06"}, ValueError, "validation period holds 1"),
         ({"batch_size": 65_536, "drift": sdecast.Network((1024,), 16)}, MemoryError, "batch of 65,536"),
         ({"learning_rate": 1e6}, FloatingPointError, "diverged"),
+        ({"minutes": 1, "steps": 1}, ValueError, "Give one of them"),
+        ({"steps": [1, 1]}, ValueError, "the stages are: SDE Matching"),
+        ({"noise": "pink"}, ValueError, "scalar, cell, field, state"),
+        ({"noise": "state", "scheme": "rk4"}, ValueError, "needs euler"),
+        ({"drift": {"kind": "none"}}, ValueError, "nothing to learn"),
         ({"stepz": 1}, TypeError, "stepz"),
     ],
 )
@@ -135,9 +203,17 @@ import sys
 sys.modules.update(dict.fromkeys(["netCDF4", "zarr", "dask", "jsonargparse", "docstring_parser"]))
 import sdecast
 data = sdecast.simulate_sqg(trajectories=1, days=2, spinup_days=0, size=8)
-model = sdecast.fit(data, steps=1)
+model = sdecast.fit(data, steps=1, calibrate=False, steps_per_interval=1)
 sdecast.score(model, data, "6h", members=2)
 print(model.forecast(data.isel(time=-1), "1h", members=2).theta.shape)
 """
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert result.stdout.strip() == "(1, 1, 2, 1, 2, 8, 8)", result.stderr
+
+
+def test_a_short_run_on_real_analyses_beats_persistence(real_data):
+    data = sdecast.open_data(real_data / "gfs/gfs_z500_t850_6h_5.625deg.nc").sel(time=slice(None, "2021-04-30"))
+    small = {"drift": {"kind": "none"}, "posterior": {"widths": (8,)}, "horizon": 1, "calibrate": False}
+    model = sdecast.fit(data, steps=[100, 20], batch_size=2, steps_per_interval=1, **small)
+    rmse = sdecast.score(model, data, "6h", members=4, max_starts=6).rmse
+    assert (rmse.sel(forecast="model") < 0.8 * rmse.sel(forecast="persistence")).all()

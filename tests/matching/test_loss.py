@@ -113,3 +113,18 @@ def test_float32_stays_float32_under_autocast(make_sde):
         found = matching.loss(sde, bridge, **draw)
     assert found.dtype == torch.float32
     assert_close(found, matching.loss(sde, bridge, **draw), rtol=4 * torch.finfo(torch.bfloat16).eps, atol=0)
+
+
+def test_with_a_generator_for_each_member_a_loss_does_not_depend_on_its_batch(make_sde):
+    sde, mean, x = (
+        make_sde(lambda t, y: -y, lambda t, y: 2 + y.roll(1, 1).sin()),
+        torch.randn(4, 2, 3),
+        torch.randn(4, 3),
+    )
+
+    def losses(rows):
+        bridge = matching.Bridge(matching.Polynomial(mean[rows], 0 * mean[rows]), x[rows], -x[rows])
+        generators = [torch.Generator().manual_seed(row) for row in rows]
+        return matching.loss(sde, bridge, divergence="estimate", generator=generators)
+
+    assert_close(losses([3, 1]), losses([0, 1, 2, 3])[[3, 1]])
