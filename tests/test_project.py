@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+import sdecast
 import sdesolve
 
 ROOT = Path(__file__).parents[1]
@@ -34,6 +35,28 @@ def test_the_code_in_the_docs_runs(page):
     scope = {}
     exec("\n".join(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)), scope)
     assert scope["ys"].isfinite().all()
+
+
+def test_the_matching_example_finds_its_process():
+    scope = {}
+    exec(re.search(r"```python\n(.*?)```", (ROOT / "docs/matching.md").read_text(), re.DOTALL)[1], scope)
+    assert (scope["rate"].item(), scope["log_g"].exp().item()) == pytest.approx((1, 0.5), rel=0.1)
+
+
+def test_the_api_page_names_everything_public():
+    page = set(re.findall(r"`(\w+)", (ROOT / "docs/api.md").read_text()))
+    for module in sdesolve, sdesolve.matching, sdesolve.fields, sdecast:
+        assert set(module.__all__) <= page
+
+
+def test_the_docs_link_to_files_and_headings_that_exist():
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+        for file, anchor in re.findall(r"\]\((?!http)([\w./-]*)#?([\w-]*)\)", page.read_text()):
+            target = page.parent / file if file else page
+            assert target.is_file(), f"{page.name} links to {file}"
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
+                assert anchor in [re.sub(r"[^\w -]", "", text).replace(" ", "-") for text in headings], (page, anchor)
 
 
 def test_monte_carlo_greeks_match_black_scholes(tmp_path, monkeypatch):

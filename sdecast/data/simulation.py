@@ -61,7 +61,9 @@ def simulate_sqg(
         def advance(state: torch.Tensor, step: int, stop: int) -> torch.Tensor:
             while step < stop:
                 part = min(72, stop - step)
-                state = careful.advance(state, 2 * part) if step < onset else solver.advance(state, part)
+                state = (
+                    careful.advance_spectrum(state, 2 * part) if step < onset else solver.advance_spectrum(state, part)
+                )
                 step += part
                 bar.update(part * len(state))
                 if not state.isfinite().all():
@@ -72,10 +74,11 @@ def simulate_sqg(
         for first in range(0, trajectories, batch):
             runs = range(first, min(first + batch, trajectories))
             noise = np.stack([np.random.default_rng([seed, run]).normal(size=(2, size, size)) for run in runs])
-            state = torch.from_numpy(noise - noise.mean((-2, -1), keepdims=True)).to(solver.equilibrium)
+            rest = torch.from_numpy(noise - noise.mean((-2, -1), keepdims=True)).to(solver.equilibrium)
+            state = torch.fft.rfft2(rest, norm="forward")
             for index, (step, stop) in enumerate(pairwise([0, *range(spinup, spinup + stride * count, stride)])):
                 state = advance(state, step, stop)
-                theta[first : runs.stop, index] = state.cpu().numpy()
+                theta[first : runs.stop, index] = torch.fft.irfft2(state, norm="forward").cpu().numpy()
 
     position = np.arange(size) * physics.length / size
     attrs = {"units": "K", "long_name": "surface potential temperature perturbation"}

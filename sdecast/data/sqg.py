@@ -70,14 +70,22 @@ class SQG:
 
     def advance(self, theta: Tensor, steps: int) -> Tensor:
         """The state after `steps` Runge-Kutta steps of `physics.dt`, each followed by hyperdiffusion."""
-        dt, q = self.physics.dt, self._spectrum(theta)
+        return torch.fft.irfft2(self.advance_spectrum(self._spectrum(theta), steps), norm="forward")
+
+    def advance_spectrum(self, q: Tensor, steps: int) -> Tensor:
+        """The same for the spectrum, which a long run must keep.
+
+        As in sqgturb, the y-Nyquist mode at kx = 0 gains an imaginary part that no real field holds. A restart from
+        a saved state loses it, and is some 0.03 K off after a few hours: no forecast can do better than that.
+        """
+        dt = self.physics.dt
         for _ in range(steps):
             k1 = self._tendency(q)
             k2 = self._tendency(q.add(k1, alpha=dt / 2))
             k3 = self._tendency(q.add(k2, alpha=dt / 2))
             k4 = self._tendency(q.add(k3, alpha=dt))
             q = q.add(k1.add_(k4).add_(k2.add_(k3), alpha=2), alpha=dt / 6).mul_(self._damping)
-        return torch.fft.irfft2(q, norm="forward")
+        return q
 
     def tendency(self, theta: Tensor) -> Tensor:
         """d theta / dt in kelvin per hour, hyperdiffusion included."""

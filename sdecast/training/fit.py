@@ -46,7 +46,7 @@ ARCHITECTURE = (
     "noise",
     "correlated",
 )
-STARTS, STABILITY_STARTS = 12, 2
+STARTS, STABILITY_STARTS = 12, 4
 LONG_HORIZON = 16  # intervals
 CALIBRATION_SAMPLES = (24, 2), (12, LONG_HORIZON)  # starts and intervals
 TUNING_COST, CALIBRATION_COST = 10, 7  # in validations of their own

@@ -105,3 +105,8 @@ def test_the_command_writes_the_functions_runs_and_keeps_an_existing_file(tmp_pa
     assert "already exists" in capsys.readouterr().err
     expected = sdecast.simulate_sqg(2, 0.25, "3h", spinup_days=0, size=8, device="cpu")
     xr.testing.assert_equal(xr.load_dataset(file), expected)
+
+
+def test_a_run_does_not_depend_on_how_often_it_is_saved():
+    often, seldom = (sdecast.simulate_sqg(1, 1, every, spinup_days=21, size=16) for every in ("1h", "12h"))
+    np.testing.assert_array_equal(often.theta[:, ::12], seldom.theta)
