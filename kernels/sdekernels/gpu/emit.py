@@ -19,8 +19,6 @@ _INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "quotient": "//", "and
 _INFIX |= {"shl": "<<", "shr": ">>", "lt": "<", "le": "<=", "eq": "==", "ne": "!="}
 _CALLS = {name: name for name in (*NATIVE, "fma", "abs", "sqrt", "floor", "where")} | {"mulhi": "umulhi"}
 
-PRECISION = {"f32": "ieee", "f64": "ieee"}
-
 Value = list[str] | str
 
 
@@ -180,7 +178,7 @@ class Emitter:
 
     def _dot(self, a: str, b: str, dtype: str) -> str:
         # The default, TF32, keeps 10 bits. Three TF32 products keep enough, but spill 900 bytes in a 64-wide backward.
-        return self._new(f"tl.dot({a}, {b}, input_precision={PRECISION[dtype]!r}, out_dtype=tl.{TYPES[dtype]})")
+        return self._new(f"tl.dot({a}, {b}, input_precision='ieee', out_dtype=tl.{TYPES[dtype]})")
 
     def _dense(self, node: Node) -> Value:
         x, weights = node.args
