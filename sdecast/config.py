@@ -71,6 +71,8 @@ class Config:
         noise: What the diffusion depends on: scalar (the variable), cell (and the cell), field (position, static
             fields and time), or state (those and the state). By default scalar if both axes wrap, and else field.
         correlated: Learn the noise's spectrum in space. If not, it is white.
+        hold_noise: The part of SDE Matching for which the diffusion keeps its small starting value. Left free, it
+            grows to explain whatever the drift has yet to learn, and then hides that from the drift.
         deterministic: Forecast without noise.
         matching_share: The part of the time spent on SDE Matching. The rest trains on CRPS through the solver.
         horizon: The number of intervals that validation, and the last stage of CRPS training, forecast.
@@ -101,6 +103,7 @@ class Config:
     observation_noise: float = 0.1
     noise: str | None = None
     correlated: bool = True
+    hold_noise: float = 0.0
     deterministic: bool = False
     matching_share: float | None = None
     horizon: int = 4
@@ -147,6 +150,7 @@ class Config:
             check_number("matching_share", self.matching_share, most=1)
         if self.steps_per_interval is not None:
             check_count("steps_per_interval", self.steps_per_interval, most=10_000)
+        check_number("hold_noise", self.hold_noise, most=1)
         check_seed(self.seed)
         for name, most in {"batch_size": 65_536, "terms": 32, "horizon": 100, "warm_up": 10**6}.items():
             check_count(name, getattr(self, name), most=most)

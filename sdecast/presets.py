@@ -15,7 +15,7 @@ _PAPER_METHOD = {
     "scheme": "euler",
 }
 _PAPER_UNET = {"kind": "paper", "widths": (64, 64, 64), "blocks": 4}
-_SMALL_UNET = {"kind": "gated", "widths": (24, 48, 64), "blocks": 1}
+_SMALL_UNET = {"kind": "gated", "widths": (32, 32, 32, 32), "blocks": 1}
 _PAPER = _PAPER_METHOD | {
     "drift": _PAPER_UNET,
     "posterior": _PAPER_UNET,
@@ -36,7 +36,16 @@ PRESETS: dict[str, dict[str, Any]] = {
         "valid_from": "2016-01-01",
         "test_from": "2018-01-01",
     },
-    "paper-small": _PAPER_METHOD | {"noise": "scalar", "terms": 6, "drift": _SMALL_UNET, "posterior": _SMALL_UNET},
+    "paper-small": _PAPER_METHOD
+    | {
+        "drift": _SMALL_UNET,
+        "posterior": _SMALL_UNET,
+        "terms": 6,
+        "observation_noise": 0.05,
+        "noise": "scalar",
+        "hold_noise": 0.85,
+        "batch_size": 2,
+    },
 }
 
 

@@ -58,7 +58,8 @@ class Dynamics(Forecaster):
             outputs = 2 * config.terms * channels
             self.posterior = Conditioned(config.posterior, inputs + channels, outputs, place, grid.periodic)
         features = place + known.time_features + 2 * self.normaliser.features * (config.noise == "state")
-        self.noise = Noise(config.noise or "scalar", layout.shape, features, modes if config.correlated else None)
+        spectrum, held = modes if config.correlated else None, config.hold_noise > 0
+        self.noise = Noise(config.noise or "scalar", layout.shape, features, spectrum, held)
 
     def drift(self, clock: Tensor, flipped: Tensor | None = None) -> Coefficient:
         """h, for members that start at `clock`. Its time is the lead. Training gives `flipped`, for `Mirror`."""

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from .modes import BANDS, Modes
 
-INITIAL_NOISE = 0.3  # of the typical change, over one interval
+INITIAL_NOISE, HELD_NOISE = 0.3, 0.15  # of the typical change, over one interval
 GAIN = 2.0  # lets logarithms move twice as fast as the other parameters that share their optimiser
 FLOOR = 0.02  # on the spectrum, as a share of its root mean square: SDE Matching needs an inverse
 WIDTH = 16
@@ -54,11 +54,11 @@ class Noise(nn.Module):
     tilt: Tensor
     growth: Tensor
 
-    def __init__(self, kind: str, shape: tuple[int, int, int], features: int, modes: Modes | None):
+    def __init__(self, kind: str, shape: tuple[int, int, int], features: int, modes: Modes | None, held: bool = False):
         super().__init__()
         channels = shape[0]
         self.kind, self.modes = kind, modes
-        self.level = nn.Parameter(torch.zeros(1, channels, 1, 1))
+        self.level = nn.Parameter(torch.full((1, channels, 1, 1), held * math.log(HELD_NOISE / INITIAL_NOISE) / GAIN))
         self.cells = nn.Parameter(torch.zeros(shape)) if kind == "cell" else None
         self.spectrum = None if modes is None else nn.Parameter(torch.zeros(BANDS + 1, channels))
         self.network = None

@@ -48,8 +48,8 @@ ARCHITECTURE = (
 )
 STARTS, STABILITY_STARTS = 12, 4
 LONG_HORIZON = 16  # intervals
-CALIBRATION_SAMPLES = (24, 2), (12, LONG_HORIZON)  # starts and intervals
-TUNING_COST, CALIBRATION_COST = 10, 7  # in validations of their own
+CALIBRATION_SAMPLES = (64, 2), (12, LONG_HORIZON)  # starts and intervals
+TUNING_COST, CALIBRATION_COST = 20, 7  # in validations of their own
 
 
 def fit(

@@ -16,6 +16,7 @@ from tqdm import tqdm
 from .. import ranks
 from ..data.series import Series, spread_evenly
 from ..model import Model
+from ..nets.dynamics import Dynamics
 from ..nets.stepping import EVALUATIONS, Stepping
 from ..times import show_duration
 from . import checkpoint, schedule
@@ -148,7 +149,11 @@ class Trainer:
         trouble = f"{stage.name} diverged at step {at.step + 1}. Lower learning_rate."
         adapts = stage.solves and config.steps_per_interval is None
         # Later changes would upset the timing from which the stage's length was chosen.
-        if stage.solves and at.step % REFINING_STEPS == 0 and schedule.holds(at.step, at.totals[at.stage]):
+        if (
+            stage.solves
+            and at.step % REFINING_STEPS == 0
+            and schedule.within(schedule.PLATEAU, at.step, at.totals[at.stage])
+        ):
             refine_steps(dynamics, *self.typical)
         for _ in range(1 + RETRIES * adapts):
             try:
@@ -164,7 +169,10 @@ class Trainer:
         # the ends of a bridge, are what holds the diffusion down.
         if stage.solves:
             torch._foreach_div_(self._gradients(), norm + 1e-12)
-        factor = schedule.rate(at.step, at.totals[at.stage], config.warm_up)
+        total = at.totals[at.stage]
+        if not stage.solves and isinstance(dynamics, Dynamics) and schedule.within(config.hold_noise, at.step, total):
+            dynamics.noise.zero_grad()
+        factor = schedule.rate(at.step, total, config.warm_up)
         factor *= SOLVING_RATE ** sum(earlier.solves for earlier in self.stages[: at.stage + 1])
         for optimiser in self.optimisers:
             for group in optimiser.param_groups:

@@ -8,6 +8,7 @@ import math
 from collections.abc import Sequence
 
 DECAY_SHARE = 0.7
+PLATEAU = 1 - DECAY_SHARE
 TIMED_SHARE = 0.25
 
 
@@ -16,9 +17,9 @@ def rate(step: int, total: int | None, warm_up: int) -> float:
     return min(1.0, (step + 1) / warm_up, 1.0 if total is None else (total - step) / (DECAY_SHARE * total))
 
 
-def holds(step: int, total: int | None) -> bool:
-    """Whether the rate has yet to start falling."""
-    return total is None or rate(step, total, 1) == 1
+def within(share: float, step: int, total: int | None) -> bool:
+    """Whether `step` is in the first `share` of the stage. Any share above 0 takes in all of the plateau."""
+    return share > 0 and (total is None or step < max(share, PLATEAU) * total)
 
 
 def total_steps(step: int, durations: Sequence[float], spent: float, allowed: float) -> int | None:
@@ -27,7 +28,7 @@ def total_steps(step: int, durations: Sequence[float], spent: float, allowed: fl
         return None
     settled = durations[2 * len(durations) // 3 :]
     affordable = step + int((allowed - spent) * len(settled) / sum(settled))
-    return max(affordable, step, math.ceil((step - 1) / (1 - DECAY_SHARE)) + (step > 1))
+    return max(affordable, step, math.ceil((step - 1) / PLATEAU) + (step > 1))
 
 
 def validation_steps(total: int, count: int) -> set[int]:
