@@ -16,7 +16,8 @@ import zarr
 
 import sdecast
 from sdecast.data import series as states
-from sdecast.data.layout import Layout, times_of
+from sdecast.data.axes import times_of
+from sdecast.data.layout import Layout
 
 NAMES, HOURS, BATCH = ("z500", "t850", "t2m", "u10", "v10"), 350_640, 32
 TIMES = np.datetime64("1979-01-01", "ns") + np.arange(HOURS) * np.timedelta64(1, "h")

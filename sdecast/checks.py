@@ -1,11 +1,17 @@
 """Checks on the plain arguments that several public functions share."""
 
 import math
+from collections.abc import Collection
 from numbers import Integral, Real
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     import torch
+
+
+def check_choice(name: str, value: str | None, choices: Collection[str | None]) -> None:
+    if value not in tuple(choices):
+        raise ValueError(f"{name} is {value!r}, but must be one of {', '.join(filter(None, choices))}.")
 
 
 def check_count(name: str, value: int, least: int = 1, most: int = 10**9) -> None:

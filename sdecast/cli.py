@@ -6,24 +6,23 @@ import os
 import sys
 import warnings
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import fields, is_dataclass
 from pathlib import Path
-from types import NoneType, UnionType
-from typing import Any, Union, get_args, get_origin
+from types import NoneType
+from typing import Any, get_args
 
 import docstring_parser
-from jsonargparse import ArgumentError, ArgumentParser
+from jsonargparse import ArgumentParser
 
-from .settings_file import Setting, read_settings
+from .settings_file import read_settings, typed
 
 USER_ERRORS = (ValueError, OSError, MemoryError, FloatingPointError)
-_WORDS = {int: "a whole number", float: "a number such as 0.001 or 1e-3", bool: "true or false"}
 
 Flags = dict[str, dict[str, Any]]
 FLAGS: Flags = {
     "model": {"type": str, "metavar": "MODEL", "help": "A training run's --out folder, or a packaged model: sqg."},
-    "--data": {"type": str, "nargs": "+", "metavar": "PATH", "help": "NetCDF files, Zarr stores or glob patterns."},
+    "--data": {"type": str, "nargs": "+", "metavar": "PATH", "help": "NetCDF, GRIB, Zarr, folders or patterns."},
     "--leads": {
         "type": str,
         "metavar": "LEADS",
@@ -92,47 +91,11 @@ def parse(parser: Parser, argv: Sequence[str] | None) -> dict[str, Any]:
             allowed = [flag for flag in flags if flag.startswith("--") and flag != "--config"]
             for flag, setting in read_settings(file, allowed).items():
                 if setting.value is not None or NoneType in get_args(flags[flag].get("type")):
-                    flags[flag] = flags[flag] | {"default": _typed(setting, flags[flag]), "required": False}
+                    flags[flag] = flags[flag] | {"default": typed(setting, flags[flag]), "required": False}
             parser = _parser(parser.prog, parser.description, flags)
     arguments = parser.parse_args(argv).as_dict()
     arguments.pop("config", None)
-    return arguments
-
-
-def _typed(setting: Setting, options: dict[str, Any]) -> Any:
-    """A file's value as the flag with these `options` would read it."""
-    if setting.value is None:
-        return None
-    kind = bool if options.get("action") == "store_true" else options.get("type", str)
-    items = [setting.value] if isinstance(setting.value, str) else setting.value
-    kinds = get_args(kind) if get_origin(kind) in (Union, UnionType) else (kind,)
-    lists = [each for each in kinds if get_origin(each) in (tuple, list)]
-    singles = [each for each in kinds if each not in (*lists, NoneType)]
-    if int in (*singles, *(get_args(each)[0] for each in lists)):
-        items = [_whole(item) for item in items]
-    if "nargs" in options:
-        value: Any = items
-    elif lists and (not singles or isinstance(setting.value, list) or "," in setting.value):
-        value = f"[{', '.join(items)}]"
-    else:
-        value = ",".join(items)
-    reader = ArgumentParser(exit_on_error=False)
-    reader.add_argument("--value", type=kind, **{key: options[key] for key in ("nargs", "choices") if key in options})
-    try:
-        return reader.parse_object({"value": value}).value
-    except ArgumentError:
-        words = [_WORDS.get(each, "text") for each in singles]
-        words += [f"a list, each entry {_WORDS.get(get_args(each)[0], 'text')}" for each in lists]
-        needed = " or ".join(map(str, options.get("choices", words)))
-        raise ValueError(f"{setting.where} is {setting.value!r}, but must be {needed}.") from None
-
-
-def _whole(text: str) -> str:
-    """Whole numbers are also typed as 1e4 or 3.0."""
-    with suppress(ValueError):
-        if (number := float(text)).is_integer() and abs(number) < 2**53:
-            return str(int(number))
-    return text
+    return {name: value.expanduser() if isinstance(value, Path) else value for name, value in arguments.items()}
 
 
 def _ranks_joined() -> AbstractContextManager[None]:

@@ -19,9 +19,8 @@ def evaluate(
     from . import ranks, score
     from .verification.inputs import open_inputs
     from .verification.report import NETCDF, PAGE, PICTURE, TABLE, check_report_output, write_report
-    from .verification.tables import check_convention, score_table
+    from .verification.tables import score_table
 
-    check_convention(convention)
     if out is not None:
         check_report_output(out, overwrite)
     scores = score(*open_inputs(str(model), data, settings.get("variables"), device), **settings, progress=True)

@@ -20,14 +20,12 @@ def forecast(
     settings |= {"above": _thresholds("--above", above), "below": _thresholds("--below", below)}
 
     from . import load, open_data, ranks, write_forecast
-    from .data.layout import times_of
+    from .data.axes import at_times, times_of
     from .data.opening import expand
-    from .data.series import at_times
     from .files import check_dataset_output
     from .forecasting.schedule import parse_inits
     from .times import show_span
 
-    out = out.expanduser()
     check_dataset_output(out, settings["overwrite"] or settings["resume"])
     loaded = load(model, device)
     files = [file for path in data for file in expand(path, loaded.layout.names) if isinstance(file, Path)]

@@ -11,7 +11,8 @@ import torch
 import xarray as xr
 
 from .config import Config
-from .data.layout import Layout, times_of
+from .data.axes import times_of
+from .data.layout import Layout
 from .data.series import Split
 from .forecasting.between import interpolate
 from .forecasting.ensemble import Start, climate_spread, run_ensembles

@@ -7,7 +7,8 @@ from . import cli
 
 
 def prepare(source: list[str], out: str, **settings: Any) -> None:
-    from .data.layout import Layout, times_of
+    from .data.axes import times_of
+    from .data.layout import Layout
     from .data.preparation import prepare_data
     from .data.static import static_fields
     from .times import commonest_step, show_duration, show_span

@@ -50,20 +50,23 @@ def gathered(value: T) -> list[T]:
     return values
 
 
+def on_all(task: Callable[[], T]) -> list[T]:
+    """Every process's result of `task`. An error in one is raised in all, so that none is left waiting."""
+    try:
+        result = task()
+    except Exception as error:
+        gathered((None, error))
+        raise
+    results, errors = zip(*gathered((result, None)), strict=True)
+    for other in errors:
+        if other is not None:
+            raise other
+    return list(results)
+
+
 def on_first(task: Callable[[], T]) -> T:
     """Run `task` in the first process alone. Every process gets its result, or raises its error."""
-    if count() == 1:
-        return task()
-    result, error = None, None
-    if rank() == 0:
-        try:
-            result = task()
-        except Exception as caught:
-            error = caught
-    shared, shared_error = gathered((result, error))[0]
-    if shared_error is not None:
-        raise error or shared_error
-    return cast(T, shared)
+    return cast(T, on_all(task if rank() == 0 else lambda: None)[0])
 
 
 def add_up(tensors: Sequence[Tensor]) -> None:

@@ -3,13 +3,18 @@
 import difflib
 import json
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from types import NoneType, UnionType
+from typing import Any, Union, get_args, get_origin
 
 import yaml
+from jsonargparse import ArgumentError, ArgumentParser
 
 MOST_BYTES = 2**20
 _NULLS = ("", "~", "null", "none")
+_WORDS = {int: "a whole number", float: "a number such as 0.001 or 1e-3", bool: "true or false"}
 
 
 @dataclass(frozen=True)
@@ -76,3 +81,39 @@ def _value(node: yaml.Node, where: str) -> str | list[str] | None:
     if isinstance(node, yaml.SequenceNode) and all(isinstance(item, yaml.ScalarNode) for item in node.value):
         return [item.value.strip() for item in node.value]
     raise ValueError(f"{where} takes a value or a list of values, but has entries under it. Check the indentation.")
+
+
+def typed(setting: Setting, options: dict[str, Any]) -> Any:
+    """A file's value as the flag with these `options` would read it."""
+    if setting.value is None:
+        return None
+    kind = bool if options.get("action") == "store_true" else options.get("type", str)
+    items = [setting.value] if isinstance(setting.value, str) else setting.value
+    kinds = get_args(kind) if get_origin(kind) in (Union, UnionType) else (kind,)
+    lists = [each for each in kinds if get_origin(each) in (tuple, list)]
+    singles = [each for each in kinds if each not in (*lists, NoneType)]
+    if int in (*singles, *(get_args(each)[0] for each in lists)):
+        items = [_whole(item) for item in items]
+    if "nargs" in options:
+        value: Any = items
+    elif lists and (not singles or isinstance(setting.value, list) or "," in setting.value):
+        value = f"[{', '.join(items)}]"
+    else:
+        value = ",".join(items)
+    reader = ArgumentParser(exit_on_error=False)
+    reader.add_argument("--value", type=kind, **{key: options[key] for key in ("nargs", "choices") if key in options})
+    try:
+        return reader.parse_object({"value": value}).value
+    except ArgumentError:
+        words = [_WORDS.get(each, "text") for each in singles]
+        words += [f"a list, each entry {_WORDS.get(get_args(each)[0], 'text')}" for each in lists]
+        needed = " or ".join(map(str, options.get("choices", words)))
+        raise ValueError(f"{setting.where} is {setting.value!r}, but must be {needed}.") from None
+
+
+def _whole(text: str) -> str:
+    """Whole numbers are also typed as 1e4 or 3.0."""
+    with suppress(ValueError):
+        if (number := float(text)).is_integer() and abs(number) < 2**53:
+            return str(int(number))
+    return text

@@ -9,7 +9,8 @@ import pandas as pd
 Time = str | datetime | np.datetime64
 Duration = str | timedelta | np.timedelta64
 
-HOUR = np.timedelta64(1, "h")
+HOUR, DAY = np.timedelta64(1, "h"), np.timedelta64(1, "D")
+YEAR_DAYS = 365.2425
 _UNIT_SECONDS = {"s": 1, "min": 60, "h": 3600, "d": 86_400, "w": 604_800}
 _TERM = r"(\d+\.?\d*|\.\d+)\s*(s|min|h|d|w)\s*"
 _LONGEST = 100 * 365 * 86_400

@@ -12,6 +12,7 @@ from .lazy import as_slice
 
 TIME = ("time", "valid_time")
 RUNS = ("trajectory", "number")
+LEAD = "prediction_timedelta"
 
 
 def time_name(data: xr.Dataset) -> Hashable:

@@ -1,6 +1,6 @@
 """Variables whose values are read when they are indexed.
 
-Dask would serve a pass over the data, but for one state it loads a whole chunk, which may be a year's file.
+`xarray.open_mfdataset` would load a whole chunk for one state, and a chunk may be a year's file.
 """
 
 from collections.abc import Callable, Hashable, Mapping

@@ -17,8 +17,10 @@ import numpy as np
 import xarray as xr
 from tqdm import tqdm
 
-from ..files import ZARR_MARKERS, check_output, check_room, flush, new_file
+from ..chunks import Array, Store, create_zarr
+from ..files import ZARR_MARKERS, check_output, check_room, move_into_place, new_file
 from ..sizes import require_memory
+from ..tiles import Tiling
 from ..times import Duration, Time, parse_time, show_span
 from .axes import RUNS, at_times, fields_of, times_of
 from .grid import Grid
@@ -208,36 +210,20 @@ def _finished_blocks(partial: Path, plan: str, overwrite: bool) -> int:
 
 def _record(partial: Path, plan: str, done: int) -> None:
     (draft := partial / f"{PROGRESS}.new").write_text(json.dumps({"plan": plan, "done": done}), encoding="utf-8")
-    flush(draft)
-    draft.replace(partial / PROGRESS)
+    move_into_place(draft, partial / PROGRESS)
 
 
 def _create(partial: Path, plan: str, frame: xr.Dataset, arrays: list[_Array], length: int) -> None:
-    import zarr
-
     if partial.exists():
         _record(partial, plan, 0)
         shutil.rmtree(partial)
-    partial.mkdir(parents=True)
-    frame.to_zarr(partial, mode="w", zarr_format=2, consolidated=False)
-    _record(partial, plan, 0)
-    group = zarr.open_group(partial, mode="r+")
-    runs = {dim: frame.sizes[dim] for dim in RUNS if dim in frame.dims}
+    runs, empty = {dim: frame.sizes[dim] for dim in RUNS if dim in frame.dims}, {}
     for array in arrays:
         sizes: dict[Any, int] = {**runs, "time": frame.sizes["time"], **array.sizes}
-        group.create_array(
-            array.name,
-            shape=tuple(sizes.values()),
-            chunks=(*[1] * len(runs), length, *array.sizes.values()),
-            dtype="<f4",
-            fill_value=np.nan,
-            compressors=None,
-            attributes=array.attrs | {"_ARRAY_DIMENSIONS": list(sizes)},
-        )
-    with warnings.catch_warnings(action="ignore", category=UserWarning):  # Zarr remarks on the progress file.
-        zarr.consolidate_metadata(partial, zarr_format=2)
-    for file in partial.rglob("*"):
-        flush(file)
+        chunks = Tiling(tuple(sizes.values()), (*[1] * len(runs), length, *array.sizes.values()))
+        empty[array.name] = Array(tuple(sizes), chunks, array.attrs)
+    create_zarr(partial, frame, empty, compress=False)
+    _record(partial, plan, 0)
 
 
 def _write(
@@ -251,9 +237,8 @@ def _write(
     length: int,
     progress: bool,
 ) -> None:
-    import zarr
-
-    targets: list[Any] = [zarr.open_array(partial / array.name, mode="r+") for array in arrays]
+    with warnings.catch_warnings(action="ignore", category=UserWarning):  # Zarr remarks on the progress file.
+        store = Store(partial)
     at_once = max(1, BLOCK // (4 * math.prod(reader.shape)))
     bar = tqdm(blocks[done:], "preparing", len(blocks), initial=done, unit="chunk", disable=None if progress else True)
     for count, (run, first) in enumerate(bar, done + 1):
@@ -262,9 +247,9 @@ def _write(
             states = reader.states(np.full(len(part), run), part)
             parts.append(regrid(states) if regrid else states)
         states = np.concatenate(parts)
-        for array, target in zip(arrays, targets, strict=True):
-            runs = [int(index) for index in np.unravel_index(run, target.shape[: -1 - len(array.sizes)])]
-            values = states[:, array.channels].reshape(len(times), *array.sizes.values())
-            target[*runs, first : first + len(times)] = values
-            flush(partial / array.name / ".".join(map(str, [*runs, first // length, *[0] * len(array.sizes)])))
+        for array in arrays:
+            runs = np.unravel_index(run, store.arrays[array.name].shape[: -1 - len(array.sizes)])
+            box = (*(slice(int(index), int(index) + 1) for index in runs), slice(first, first + len(times)))
+            store.write(array.name, box, states[:, array.channels].reshape(*[1] * len(runs), -1, *array.sizes.values()))
         _record(partial, plan, count)
+    store.tidy()

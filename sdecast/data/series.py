@@ -109,6 +109,10 @@ class Series:
         states = self._read(np.repeat(windows[:, 0], steps + 1), positions.ravel())
         return states.reshape(*positions.shape, *self.layout.shape)
 
+    def at(self, run: int, time: np.datetime64) -> np.ndarray:
+        """The state of one run at one of `times`: (channel, y, x)."""
+        return self.take(np.array([[run, np.searchsorted(self.times, time)]]), 0)[0, 0]
+
     def sample(self, windows: np.ndarray | None = None, steps: int = 0) -> Iterator[np.ndarray]:
         """Blocks of `take` over `windows`, by default every state, or over an even sample of IN_MEMORY bytes."""
         if windows is None:
@@ -118,6 +122,15 @@ class Series:
         count = max(1, BLOCK // (size * (steps + 1)))
         for first in range(0, len(windows), count):
             yield self.take(windows[first : first + count], steps)
+
+    def moments(self) -> tuple[np.ndarray, np.ndarray]:
+        """The mean and standard deviation of the states in `sample`, each float64 (channel, y, x)."""
+        origin = self.at(0, self.times[0]).astype(np.float64)  # Sums about a real state do not cancel.
+        count, total, squares = 0, np.zeros(self.layout.shape), np.zeros(self.layout.shape)
+        for block in self.sample():
+            offsets = block[:, 0] - origin
+            count, total, squares = count + len(block), total + offsets.sum(0), squares + np.square(offsets).sum(0)
+        return origin + total / count, np.sqrt((squares - total**2 / count).clip(0) / (count - 1))
 
     def fingerprint(self) -> dict[str, Any]:
         """A small record for JSON. It is equal for equal data, and `fingerprint.overlap` looks for it in others."""
@@ -140,13 +153,7 @@ def statistics(series: Series, windows: np.ndarray, layout: Layout) -> tuple[np.
 
     That is the area-weighted root mean square change over the first step of `windows`.
     """
-    origin = series.take(windows[:1], 0)[0, 0].astype(np.float64)  # Sums about a real state do not cancel.
-    count, total, squares = 0, np.zeros(layout.shape), np.zeros(layout.shape)
-    for block in series.sample():
-        offsets = block[:, 0] - origin
-        count, total, squares = count + len(block), total + offsets.sum(0), squares + np.square(offsets).sum(0)
-    mean, std = origin + total / count, np.sqrt((squares - total**2 / count).clip(0) / (count - 1))
-
+    mean, std = series.moments()
     count, squares = 0, np.zeros(layout.shape)
     for block in series.sample(windows, 1):
         count, squares = count + len(block), squares + np.square(block[:, 1] - block[:, 0], dtype=np.float64).sum(0)

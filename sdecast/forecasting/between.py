@@ -10,8 +10,7 @@ import numpy as np
 import torch
 import xarray as xr
 
-from ..data.layout import RUNS, time_name, times_of
-from ..data.series import at_times
+from ..data.axes import RUNS, at_times, time_name, times_of
 from ..sizes import require_memory
 from ..times import Duration, Time, parse_duration, parse_time, show_duration, show_span, show_time
 from .ensemble import batch_size

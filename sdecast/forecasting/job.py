@@ -12,12 +12,12 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from ..chunks import Array, Store
+from ..tiles import Box, Tiling, indices, sizes
 from .ensemble import progress_bar, stream_batch
 from .journal import Journal
 from .request import DIMS, Request
-from .store import Array, Store
 from .summary import Summary, merge
-from .tiles import Box, Tiling, indices, sizes
 
 SLAB_BYTES = 2**21  # The leads of a batch are handed on in slabs of this size, which also makes a chunk of the store.
 

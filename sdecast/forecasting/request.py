@@ -12,8 +12,8 @@ import torch
 import xarray as xr
 
 from ..checks import check_count, check_seed
+from ..data.axes import times_of
 from ..data.grid import LATITUDE, LONGITUDE
-from ..data.layout import times_of
 from ..nets.stepping import Stepping
 from ..times import Duration, show_time
 from .ensemble import Start, check_steps

@@ -10,16 +10,16 @@ from typing import Any
 import xarray as xr
 
 from .. import ranks
+from ..chunks import create_netcdf, create_zarr
 from ..files import check_dataset_output, check_room, move_into_place
 from ..model import Model
+from ..tiles import Tiling
 from ..times import Duration
 from .ensemble import batch_size
 from .job import Job
 from .journal import Journal
 from .request import Request, digest
-from .store import create_netcdf, create_zarr
 from .summary import Summary, Thresholds
-from .tiles import Tiling
 
 MOST_MEMBERS, MOST_STATES = 10**7, 10**9
 IDENTITY = "request_sha256"

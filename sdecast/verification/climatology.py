@@ -8,13 +8,11 @@ import torch
 import xarray as xr
 from torch import Tensor
 
-from ..data.axes import times_of
+from ..data.axes import spread_evenly, times_of
 from ..data.layout import Layout
-from ..data.series import Series, spread_evenly
-from ..times import show_time
+from ..data.series import Series
+from ..times import DAY, YEAR_DAYS, show_time
 
-DAY = np.timedelta64(1, "D")
-YEAR_DAYS = 365.2425
 SEASON_STEP_DAYS, SEASON_DAYS = 14, 15
 LEAST_STATES, USUAL_STATES, MOST_STATES = 8, 30, 60
 CACHE_BYTES = 200_000_000
@@ -57,13 +55,8 @@ class Climatology:
         if day is not None:
             apart = np.abs((_day(times) - day + YEAR_DAYS / 2) % YEAR_DAYS - YEAR_DAYS / 2)
             times = times[apart <= max(SEASON_DAYS, np.sort(apart)[:USUAL_STATES][-1])]
-        series = Series.open(self.data, self.layout, times[spread_evenly(len(times), MOST_STATES)])
-        count, total, squares = 0, np.zeros(self.layout.shape), np.zeros(self.layout.shape)
-        for block in series.sample():
-            states = block[:, 0].astype(np.float64)
-            count, total, squares = count + len(states), total + states.sum(0), squares + np.square(states).sum(0)
-        std = np.sqrt((squares - total**2 / count).clip(0) / (count - 1))
-        return torch.from_numpy(total / count).float(), torch.from_numpy(std).float()
+        mean, std = Series.open(self.data, self.layout, times[spread_evenly(len(times), MOST_STATES)]).moments()
+        return torch.from_numpy(mean).float(), torch.from_numpy(std).float()
 
 
 def _hour(times: np.ndarray | np.datetime64) -> np.ndarray:

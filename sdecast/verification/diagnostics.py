@@ -9,9 +9,9 @@ import xarray as xr
 from torch import Tensor
 
 from .. import ranks
-from ..data.axes import time_name, times_of
+from ..data.axes import spread_evenly, time_name, times_of
 from ..data.layout import Layout, Variable
-from ..data.series import Series, spread_evenly
+from ..data.series import Series
 from ..data.units import same_units
 from ..model import Model
 from ..times import HOUR
@@ -76,8 +76,8 @@ class Diagnostics:
         series = Series.open(self.data, self.model.layout, np.intersect1d(later, cases.truth_times))
         for start in share:
             run, time = cases.runs[start], cases.times[start]
-            before = state_at(series, run, time)
-            after = state_at(series, run, time + self.model.interval) if self.has_end[start] else before
+            before = torch.from_numpy(series.at(run, time))
+            after = torch.from_numpy(series.at(run, time + self.model.interval)) if self.has_end[start] else before
             tally.add("noise", self._ask("noise_strength", time, before).square().numpy())
             if self.has_drift[start]:
                 self._add_drift(tally, start, before, after)
@@ -111,7 +111,8 @@ class Diagnostics:
         means = self._ask("between", time, before, after, fractions=fractions)
         middle = np.abs(self.offsets / self.model.interval - 0.5).argmin()
         for offset, fraction, mean in zip(offsets, fractions, means, strict=True):
-            truth, guesses = state_at(series, run, time + offset), torch.stack([mean, before.lerp(after, fraction)])
+            truth = torch.from_numpy(series.at(run, time + offset))
+            guesses = torch.stack([mean, before.lerp(after, fraction)])
             tally.add(("between", offset), area_mean((guesses - truth).double().square(), self.weights))
             if offset == self.offsets[middle] and start == self.has_offset[:, middle].argmax():
                 tally.add(("between_map", offset), (guesses - truth).numpy())
@@ -145,7 +146,3 @@ class Diagnostics:
                 ),
             }
         return result
-
-
-def state_at(series: Series, run: int, time: np.datetime64) -> Tensor:
-    return torch.from_numpy(series.take(np.array([[run, np.searchsorted(series.times, time)]]), 0)[0, 0])

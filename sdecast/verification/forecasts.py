@@ -12,12 +12,11 @@ import xarray as xr
 from torch import Tensor
 
 from ..checks import check_count, check_seed
-from ..data.axes import fields_of, times_of
+from ..data.axes import LEAD, at_times, fields_of, times_of
 from ..data.grid import find_name
 from ..data.layout import Layout
 from ..data.names import identify, locate
 from ..data.opening import LEADS
-from ..data.series import at_times
 from ..forecasting.ensemble import batch_size, check_steps, stream_ensembles
 from ..model import Model
 from ..nets.stepping import Stepping
@@ -25,7 +24,6 @@ from ..times import HOUR, Time, parse_time, show_duration, show_span, show_time
 from .cases import Cases, Leads, model_cases, seen_in_training, verifiable_leads, within
 from .climatology import Climatology
 
-LEAD = "prediction_timedelta"
 NAMES = {
     "time": ("forecast_reference_time", "init_time", "initial_time", "time"),
     LEAD: LEADS,
@@ -54,12 +52,11 @@ class ModelForecasts:
         """The times that scoring reads and the model was trained on, and those that it was validated on."""
         times = cases.times_read()
         times = times[seen_in_training(self.model, self.data, times)]
-        return times[times < self.model.split.valid_from], times[times >= self.model.split.valid_from]
+        validated = (self.model.split.valid_from <= times) & (times < self.model.split.test_from)
+        return times[~validated], times[validated]
 
     def climatology(self, cases: Cases) -> Climatology:
-        normaliser = self.model.dynamics.normaliser
-        fixed = normaliser.climate_mean.cpu(), normaliser.climate_std.cpu()
-        return Climatology(self.data, self.layout, self.model.split.valid_from, fixed)
+        return Climatology(self.data, self.layout, self.model.split.valid_from, self.model.climate())
 
     def stream(self, runs: np.ndarray, times: np.ndarray, leads: np.ndarray) -> Iterator[Tensor]:
         """The ensembles of these starts at one lead after another: (start, member, channel, y, x)."""

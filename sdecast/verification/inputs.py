@@ -5,7 +5,8 @@ from pathlib import Path
 
 import xarray as xr
 
-from ..data.sources import expand, open_data, open_file
+from ..data.opening import expand, open_file
+from ..data.sources import open_data
 from ..files import ZARR_MARKERS
 from ..folder import load
 from ..model import Model

@@ -4,9 +4,10 @@ from collections.abc import Callable
 
 import numpy as np
 
+from ..times import DAY
+
 LEVEL = 0.95
 MOST_BLOCKS = 24
-DAY = np.timedelta64(1, "D")
 
 Scores = dict[str, np.ndarray]
 

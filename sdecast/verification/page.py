@@ -8,13 +8,14 @@ import jinja2
 import numpy as np
 import xarray as xr
 
+from ..data.axes import LEAD
 from ..times import HOUR, show_duration
 from . import charts
 from .charts import Line, Scale
 from .example import showcase
 from .published import NOTES, TABLES
 from .scores import CONVENTIONS, METRICS
-from .tables import LEAD, findings, summary, table_columns, title_of
+from .tables import findings, summary, table_columns, title_of
 
 MOST_DRAWN = 12  # channels; the others get only their table
 BLUE, ORANGE, GREY, BLACK, GREEN, PINK = "#0072b2", "#d55e00", "#8a8a8a", "#111111", "#009e73", "#cc79a7"

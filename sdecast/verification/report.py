@@ -24,8 +24,9 @@ def write_report(
     from .page import render  # Matplotlib takes a while to load, and a run that only prints has no need of it.
     from .picture import draw
 
-    check_report_output(Path(folder), overwrite)
-    with new_files(Path(folder)) as staging:
+    folder = Path(folder).expanduser()
+    check_report_output(folder, overwrite)
+    with new_files(folder) as staging:
         scores.to_netcdf(staging / NETCDF)
         write_csv(scores, staging / TABLE)
         draw(scores, staging / PICTURE)

@@ -7,10 +7,10 @@ from pathlib import Path
 import numpy as np
 import xarray as xr
 
+from ..checks import check_choice
+from ..data.axes import LEAD
 from ..times import HOUR, show_duration, show_span
 from .scores import CONVENTIONS, METRICS
-
-LEAD = "prediction_timedelta"
 
 
 def summary(scores: xr.Dataset) -> str:
@@ -26,11 +26,6 @@ def title_of(channel: xr.Dataset) -> str:
     return f"{name} ({unit})" if unit else name
 
 
-def check_convention(convention: str) -> None:
-    if convention not in CONVENTIONS:
-        raise ValueError(f"convention is {convention!r}, but must be {' or '.join(CONVENTIONS)}.")
-
-
 def table_columns(scores: xr.Dataset) -> list[tuple[str, str]]:
     """The (metric, forecast) pairs worth a column."""
     own = ["spread_skill", "bias"] if scores.attrs["members"] > 1 else ["bias"]
@@ -40,7 +35,7 @@ def table_columns(scores: xr.Dataset) -> list[tuple[str, str]]:
 
 def score_table(scores: xr.Dataset, convention: str = "fair") -> str:
     """The result of `sdecast.score` as text, with one block for each channel. `convention` is "fair" or "andrae"."""
-    check_convention(convention)
+    check_choice("convention", convention, CONVENTIONS)
     columns = table_columns(scores)
     lines = [summary(scores) + ", in the convention of Andrae et al." * (convention == "andrae")]
     lines += [scores.attrs["overlap"]] * bool(scores.attrs["overlap"])

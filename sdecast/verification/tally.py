@@ -26,17 +26,14 @@ class Tally:
 
 
 def tally_on_all_ranks(work: Callable[[Tally], None]) -> Tally:
-    """The sum of what `work` adds in each process. An error in one is raised in all, so that none is left waiting."""
-    own = Tally()
-    outcome: Tally | Exception = own
-    try:
-        work(own)
-    except Exception as error:
-        outcome = error
+    """The sum of what `work` adds in each process."""
+
+    def own() -> Tally:
+        work(tally := Tally())
+        return tally
+
     total = Tally()
-    for part in ranks.gathered(outcome):
-        if isinstance(part, Exception):
-            raise part
+    for part in ranks.on_all(own):
         for key, value in part.sums.items():
             total.add(key, value, part.counts[key])
     return total

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 import sdesolve
 from sdecast.forecasting import ensemble
 from sdecast.forecasting.schedule import parse_inits, parse_leads
-from sdecast.forecasting.tiles import Tiling
 from sdecast.nets.stepping import Stepping
+from sdecast.tiles import Tiling
 
 ROUNDING = {"rtol": 1e-6, "atol": 0}
 

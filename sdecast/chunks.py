@@ -1,4 +1,4 @@
-"""A forecast's file: created empty, and then filled one chunk at a time."""
+"""A large output: created empty, and then filled one chunk at a time."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ import numpy as np
 import xarray as xr
 import zarr
 
-from ..files import flush, netcdf_errors
+from .files import flush, netcdf_errors
 from .tiles import Box, Tiling
 
 
@@ -61,11 +61,12 @@ class Store:
 
     def __init__(self, path: Path):
         self.path = path
-        self.arrays = dict(zarr.open_group(path, mode="r+").arrays())
+        with zarr.config.set({"array.write_empty_chunks": True}):
+            self.arrays = dict(zarr.open_group(path, mode="r+").arrays())
 
     def write(self, name: str, box: Box, values: np.ndarray) -> None:
         """Put one whole chunk on the disk. `box` may leave out the last axes, which a chunk spans."""
-        array = self.arrays[name].with_config({"write_empty_chunks": True})
+        array = self.arrays[name]
         array[box] = values.astype(np.float32, copy=False)
         place = [axis.start // size for axis, size in zip(box, array.chunks, strict=False)]
         flush(self.path / name / array.metadata.encode_chunk_key((*place, *[0] * (array.ndim - len(box)))))
