@@ -1,4 +1,4 @@
-"""Recognising the data that a model was trained on, from a record of a few kilobytes."""
+"""Recognising the data that a model was trained on, from a small record."""
 
 import base64
 import hashlib
@@ -14,7 +14,7 @@ from .layout import Layout
 if TYPE_CHECKING:
     from .series import Series
 
-POINTS, RUNS, STATES = 16, 64, 48  # the values kept of each state, the most runs, and the states to aim for
+POINTS, STATES = 16, 48  # the values kept of each state, and the states to aim for, with two or more of every run
 ALIKE = 0.5  # standard deviations: two analyses of one day are far closer, and unrelated states lie 1.4 apart
 SAME = 0.05  # for simulations, whose copies match to rounding, and whose many runs would meet ALIKE by chance
 COMPARED = 3  # times
@@ -25,9 +25,9 @@ def fingerprint(series: "Series") -> dict[str, Any]:
     digest = hashlib.sha256(series.times.astype("M8[ns]").tobytes() + str(series.runs).encode())
     for block in series.sample():
         digest.update(block.tobytes())
-    runs, last = min(series.runs, RUNS), len(series.times) - 1
+    runs, last = series.runs, len(series.times) - 1
     indices = np.union1d(spread_evenly(last + 1, max(2, STATES // runs)), last)
-    probes = [_points(series.take(np.array([[run, index]]), 0)[0, 0]) for index in indices for run in range(runs)]
+    probes = [_points(series.at(run, time)) for time in series.times[indices] for run in range(runs)]
     return {
         "sha256": digest.hexdigest(),
         "first": show_time(series.times[0]),
@@ -54,15 +54,18 @@ def _overlap(seen: dict[str, Any], data: xr.Dataset, layout: Layout, times: np.n
         return inside
     ours = np.frombuffer(base64.b64decode(seen["probes"]), "<f4").reshape(len(probed), -1, POINTS).astype(np.float64)
     spread = ours.std((0, 1))
-    varying, squares = spread > 0, []
+    varying, compared, theirs = spread > 0, [], []
     for index in np.flatnonzero(np.isin(probed, times_of(data)))[: COMPARED if varying.any() else 0]:
         try:
-            theirs = _points(layout.read(at_times(data, probed[index : index + 1]))).reshape(-1, 1, POINTS)
+            theirs.append(_points(layout.read(at_times(data, probed[index : index + 1]))).reshape(-1, POINTS))
         except ValueError:  # A state that cannot be read is no evidence.
             continue
-        squares.append(np.square((theirs - ours[index])[..., varying] / spread[varying]).mean(-1))
+        compared.append(index)
+    if not compared:
+        return inside
+    ours, others = (each[..., varying] / spread[varying] for each in (ours[compared], np.array(theirs)))
     limit = SAME if "trajectory" in data.dims or all(layout.grid.periodic) else ALIKE
-    return inside & (not squares or np.mean(squares, 0).min() < limit**2)
+    return inside & any(np.square(run[:, None] - ours).mean((0, 2)).min() < limit**2 for run in others.swapaxes(0, 1))
 
 
 def _points(states: np.ndarray) -> np.ndarray:

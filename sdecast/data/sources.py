@@ -1,6 +1,6 @@
 """Many files as one dataset: picking variables by short name, joining on timestamps, and thinning."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -12,11 +12,9 @@ from .axes import TIME, fields_of, time_name, times_of
 from .grid import Grid, find_name, horizontal_dims
 from .lazy import Indices, as_slice, block, lazy, merge_versions
 from .names import OWN_LEVELS, Place, conversion_of, identify, levels_of, locate, missing, split_names, units_of
-from .opening import File, Paths, expand, find_files, naming, open_file, open_parts
+from .opening import File, Paths, find_files, naming, open_parts
 from .static import static_fields
 from .store import is_prepared
-
-__all__ = ["Paths", "expand", "open_data", "open_file", "thin"]
 
 
 @dataclass(frozen=True)
@@ -86,7 +84,8 @@ def _find_pieces(parts: list[tuple[File, xr.Dataset]], variables: Sequence[str] 
             contents.append(fields_of(data))
     available = {name: field for fields in contents for name, field in fields.items()}
     pieces: dict[str, list[_Piece]] = {}
-    for name in split_names(variables or (), available) or available:
+    asked = split_names(variables or (), available)
+    for name in dict.fromkeys(found for each in asked for found in _with_levels(each, available)) or available:
         for (file, data), fields in zip(parts, contents, strict=True):
             with naming(file):
                 if (variables or name in fields) and (place := locate(fields, name)):
@@ -98,6 +97,13 @@ def _find_pieces(parts: list[tuple[File, xr.Dataset]], variables: Sequence[str] 
         with naming(*dict(parts)):
             raise ValueError("No variable varies in both time and space.")
     return pieces
+
+
+def _with_levels(name: str, available: Collection[str]) -> list[str]:
+    """`name` or, if the files give each of its levels a field of its own, those: z500 and z850 for z."""
+    quantity, level = identify(name)
+    alike = {other: identify(other)[1] for other in available if identify(other)[0] == quantity}
+    return list(alike) if level is None and alike and None not in alike.values() else [name]
 
 
 def _as_stored(pieces: dict[str, list[_Piece]]) -> dict[str, list[_Piece]]:

@@ -7,9 +7,8 @@ from itertools import groupby
 import numpy as np
 import xarray as xr
 
-from ..data.axes import times_of
+from ..data.axes import spread_evenly, times_of
 from ..data.fingerprint import overlap
-from ..data.series import spread_evenly
 from ..forecasting.schedule import parse_leads
 from ..model import Model
 from ..times import HOUR, Duration, Time, parse_time, show_duration, show_span, show_time
@@ -73,12 +72,14 @@ def model_cases(
         first, last = split.valid_from, split.test_from - np.timedelta64(1, "s")
         if not len(times := times[times <= last]):
             raise ValueError(f"The data hold no time before {show_time(split.test_from)}, where validation ends.")
-    elif "trajectory" in data.dims and not seen_in_training(model, data, times).any():
+    elif not (seen := seen_in_training(model, data, times)).any() and "trajectory" in data.dims:
         first, last = times[0], times[-1]  # Another simulation: its dates are nominal, and all of it is new.
         if start is None and end is None and _is_set_of_forecasts(times):
             last, usual = first, times[1:] - first
     else:
         first, last = split.test_from, times[-1]
+        if seen.any() and not seen[-1]:  # A model that training went on from may have seen later weather.
+            first = max(first, times[np.flatnonzero(seen)[-1]] + np.timedelta64(1, "s"))
     whose = f", where the model's {period} period starts," if start is None else ""
     initial_times = within(times, first if start is None else start, last if end is None else end, "The data", whose)
     if not model.dynamics.continuous:

@@ -39,7 +39,7 @@ from sdecast.__main__ import main
 for line in [[], *([name] for name in {list(COMMANDS)})]:
     with contextlib.suppress(SystemExit):
         main([*line, "--help"])
-assert not {{"torch", "xarray", "pandas", "numpy", "lightning"}} & set(sys.modules)
+assert not {{"torch", "xarray", "pandas", "numpy"}} & set(sys.modules)
 """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert result.returncode == 0 and result.stdout.count("usage: sdecast") == len(COMMANDS) + 1, result.stderr
@@ -162,6 +162,22 @@ def test_the_forecast_command_writes_the_python_forecast(workspace, model, weath
     run("forecast model --data data.nc --leads 0h --keep --below t850=270 --out f.nc --overwrite")
     (probability,) = xr.load_dataset("f.nc").values()
     assert (probability.squeeze().values == (weather.t850[-1] < 270).values).all()
+
+
+def test_a_model_of_levels_starts_from_a_file_that_has_the_level_in_the_name(weather, tiny):
+    plain = weather[["z500"]].rename(z500="z").assign_coords(level=500)
+    sdecast.save(model := sdecast.fit(plain, tiny), "model")
+    weather.assign(z850=weather.z500 / 4).to_netcdf("data.nc")
+    run("forecast model --data data.nc --leads 6h --members 2 --out f.nc")
+    written = xr.load_dataset("f.nc")
+    assert list(written) == ["z500"]
+    assert (written.z500.values == model.forecast(plain.isel(time=[-1]), "6h", 2).z.values).all()
+
+
+def test_a_tilde_in_a_configuration_file_is_the_home_folder():
+    Path("s.yaml").write_text("out: ~/f.nc")
+    parser = cli.new_parser("try", None, {"--out": {}, "--config": {}})
+    assert cli.parse(parser, ["--config", "s.yaml"]) == {"out": Path.home() / "f.nc"}
 
 
 @pytest.mark.parametrize(

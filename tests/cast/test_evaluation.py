@@ -128,6 +128,13 @@ def test_scoring_the_training_period_warns_and_says_so_in_the_result(model, weat
     assert "overlap training" in sdecast.score_table(scores)
 
 
+def test_a_tuned_model_is_not_tested_on_what_its_forerunner_saw(model, weather):
+    tuned = sdecast.fit(weather, TINY, init_from=model, test_from="2021-01-05")
+    assert sdecast.score(tuned, weather, "6h", members=2).time.min() == model.split.test_from
+    with pytest.warns(UserWarning, match="overlap training"):
+        sdecast.score(tuned, weather, "6h", members=2, start="2021-01-05", max_starts=1)
+
+
 def test_the_validation_period_reads_nothing_of_the_test_period(model, weather):
     scores = sdecast.score(model, weather.where(weather.time < model.split.test_from), members=2, period="validation")
     assert scores.time.min() == model.split.valid_from and "overlap validation" in scores.overlap
@@ -204,7 +211,7 @@ def test_a_diverging_member_is_never_scored(model, weather, monkeypatch, value):
         ({"leads": "0h"}, "lead of zero"),
         ({"members": 1}, "members is 1"),
         ({"start": "2022-01-01"}, "no time from 2022-01-01"),
-        ({"period": "train"}, "must be test or validation"),
+        ({"period": "train"}, "must be one of test, validation"),
         ({"place": (151, -34)}, "Give latitude first"),
         ({"variables": ["t850"]}, "Leave out variables"),
     ],

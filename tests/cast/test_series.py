@@ -9,9 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import sdecast
-from sdecast.data.axes import spread_evenly
+from sdecast.data.axes import spread_evenly, times_of
 from sdecast.data.fingerprint import overlap
-from sdecast.data.layout import Layout, times_of
+from sdecast.data.layout import Layout
 from sdecast.data.series import Series, Split, statistics
 from sdecast.times import HOUR
 from tests.cast import trees
@@ -119,6 +119,12 @@ def test_overlap_tells_the_same_weather_from_another_run_with_the_same_dates():
     tuned = series_of(random_runs(9)).fingerprint() | {"before": seen}
     assert overlap(tuned, data, layout, times).sum() == 80
     assert not any(overlap(seen, random_runs(seed, 20), layout, times).any() for seed in range(1, 6))
+
+
+def test_overlap_knows_the_last_of_many_runs():
+    data = random_runs(0, 200)
+    last = data.isel(trajectory=[199])
+    assert overlap(series_of(data).fingerprint(), last, Layout.of(data), times_of(data)).all()
 
 
 def test_overlap_goes_by_dates_where_it_has_no_values_to_compare():
