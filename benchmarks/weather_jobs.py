@@ -12,7 +12,6 @@ import numpy as np
 import xarray as xr
 
 import sdecast
-from sdecast.__main__ import main
 
 STATES = 500
 TRAINING = "--device cpu --scheme euler --steps-per-interval 2 --horizon 1 --calibrate false --overwrite"
@@ -31,6 +30,8 @@ def waves(count, names=("z500", "t850")):
 
 
 def command(line):
+    from sdecast.__main__ import main  # The GPU rows need no command-line library.
+
     return lambda: main(line.split())
 
 

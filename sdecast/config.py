@@ -1,9 +1,9 @@
 """The settings of a training run."""
 
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from .checks import check_count, check_number, check_seed
+from .checks import check_choice, check_count, check_number, check_seed
 from .nets.stepping import EVALUATIONS
 
 if TYPE_CHECKING:
@@ -18,11 +18,6 @@ CHOICES = {
     "precision": ("auto", "float32"),
     "scheme": (None, *EVALUATIONS),
 }
-
-
-def check_choice(name: str, value: Any, choices: tuple[Any, ...]) -> None:
-    if value not in choices:
-        raise ValueError(f"{name} is {value!r}, but must be one of {', '.join(filter(None, choices))}.")
 
 
 @dataclass(frozen=True)

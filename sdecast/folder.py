@@ -19,6 +19,7 @@ from .files import check_output, new_files
 from .model import Model
 from .nets.build import build
 from .nets.dynamics import Dynamics
+from .nets.fast import has_bfloat16
 from .nets.stepping import Stepping
 from .times import HOUR, parse_time, show_time
 from .training import checkpoint
@@ -34,7 +35,7 @@ def check_model_output(folder: Path, overwrite: bool) -> None:
 
 def save(model: Model, folder: str | PathLike[str], overwrite: bool = False) -> None:
     """Write the model's two files into `folder`, which must be new or empty, or hold a model if `overwrite`."""
-    check_model_output(Path(folder), overwrite)
+    check_model_output(folder := Path(folder).expanduser(), overwrite)
     weights = safetensors.torch.save({name: x.cpu().contiguous() for name, x in model.dynamics.state_dict().items()})
     dynamics, normaliser = model.dynamics, model.dynamics.normaliser
     record = {
@@ -57,7 +58,7 @@ def save(model: Model, folder: str | PathLike[str], overwrite: bool = False) -> 
         "history": model.history,
         **asdict(model.layout),
     }
-    with new_files(Path(folder)) as staging:
+    with new_files(folder) as staging:
         (staging / WEIGHTS).write_bytes(weights)
         text = json.dumps(record, indent=1, allow_nan=False, default=lambda number: number.item())
         (staging / DESCRIPTION).write_text(text + "\n", encoding="utf-8")
@@ -92,6 +93,8 @@ def load(folder: str | PathLike[str], device: str = "auto") -> Model:
         reason = f"{DESCRIPTION} lacks the entry {error}" if isinstance(error, KeyError) else error
         raise ValueError(f"The model in {folder} cannot be loaded: {reason}") from error
     model.dynamics.to(target)
+    if not has_bfloat16(target):
+        model.dynamics.precision = "float32"
     return model
 
 

@@ -3,7 +3,8 @@
 from dataclasses import replace
 from typing import Any
 
-from .config import Config, check_choice
+from .checks import check_choice
+from .config import Config
 
 _PAPER_METHOD = {
     "transport": False,

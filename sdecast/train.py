@@ -41,24 +41,24 @@ def train(
 
     with ExitStack() as stack:
         if out is None:
-            first = None if ranks.rank() else stack.enter_context(fresh_folder(RUNS / ("model" if data else "demo")))
-            out = ranks.gathered(first)[0]
-        assert out is not None
+            out = ranks.on_first(lambda: stack.enter_context(fresh_folder(RUNS / ("model" if data else "demo"))))
         stored = _claim(out, resume, overwrite)
         source = None if init_from is None else load(init_from, "cpu")
         config = configure(stored or inherited(source), preset, **settings)
-        dataset = open_data(data or _demo_data(config), source.layout.names if source else config.variables, every)
-        if overwrite and not ranks.rank():
-            (out / checkpoint.NAME).unlink(missing_ok=True)
-        ranks.gathered(None)
+        paths = data or [str(ranks.on_first(lambda: _demo_data(config)))]
+        dataset = open_data(paths, source.layout.names if source else config.variables, every)
+        if overwrite:
+            ranks.on_first(lambda: (out / checkpoint.NAME).unlink(missing_ok=True))
         model = fit(dataset, config, static=static, init_from=source, checkpoints=out, progress=True)
-        if not ranks.rank():
+
+        def finish() -> None:
             save(model, out, overwrite=True)
             (out / checkpoint.NAME).unlink()
             print(f"Saved the model in {out}", flush=True)
-        ranks.gathered(None)
+
+        ranks.on_first(finish)
     if not data:
-        evaluate(out, [str(DEMO_DATA)], out, overwrite=True, device=config.device, **DEMO_SCORING)
+        evaluate(out, paths, out, overwrite=True, device=config.device, **DEMO_SCORING)
 
 
 def _claim(out: Path, resume: bool, overwrite: bool) -> Config | None:
@@ -80,13 +80,11 @@ def _claim(out: Path, resume: bool, overwrite: bool) -> Config | None:
 
 
 def _demo_data(config: Config) -> Path:
-    from . import ranks
     from .simulate import simulate
 
-    if not ranks.rank() and not DEMO_DATA.exists():
+    if not DEMO_DATA.exists():
         print(f"Simulating SQG turbulence. Later runs will reuse {DEMO_DATA}.", flush=True)
         simulate(DEMO_DATA, overwrite=False, device=config.device, **DEMO_SIMULATION)
-    ranks.gathered(None)
     return DEMO_DATA
 
 

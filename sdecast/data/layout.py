@@ -7,13 +7,11 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from .axes import fields_of, times_of
+from .axes import fields_of
 from .grid import Grid
 from .lazy import as_slice
 from .names import LEVEL, OWN_LEVELS, Place, conversion_of, levels_of, locate, missing, split_names, units_of
 from .reader import Feed, Reader
-
-__all__ = ["Layout", "Variable", "times_of"]
 
 _KEPT_ATTRIBUTES = ("units", "long_name", "standard_name", OWN_LEVELS)
 

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from ..data.grid import Grid
-from ..times import HOUR
+from ..times import HOUR, YEAR_DAYS
 
-YEAR_HOURS = 365.2425 * 24
+YEAR_HOURS = 24 * YEAR_DAYS
 SEASONS = 365
 TIME_FEATURES = 6
 
@@ -61,7 +61,8 @@ class Conditioning(nn.Module):
         """A day of the year that training never saw counts as the nearest that it did, so nothing is extrapolated."""
         turns = torch.arange(SEASONS) * (2 * math.pi / SEASONS)
         circle = torch.stack([turns.sin(), turns.cos()], 1)
-        seen = circle[(clock_of(times)[:, 1] * (SEASONS / YEAR_HOURS)).round().long().unique() % SEASONS]
+        days = (clock_of(times)[:, 1] * (SEASONS / YEAR_HOURS)).round().long().unique() % SEASONS
+        seen = torch.cat([circle[days], self.seasons[self.seasons.any(1)]])  # with those of an earlier fit
         self.seasons.copy_(seen[(circle @ seen.T).argmax(1)])
 
     def place(self, mirrored: bool = False) -> Tensor:

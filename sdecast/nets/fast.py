@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor, nn
 
+from ..checks import check_choice
+
 PRECISIONS = "float32", "bfloat16"
 
 
@@ -18,8 +20,7 @@ def has_bfloat16(device: torch.device | str) -> bool:
 
 def run(network: nn.Module, x: Tensor, context: Tensor | None = None, precision: str = "float32") -> Tensor:
     """`network(x, context)` in the dtype of `x`, with `precision` for the products inside."""
-    if precision not in PRECISIONS:
-        raise ValueError(f"precision is {precision!r}, but must be one of {', '.join(PRECISIONS)}.")
+    check_choice("precision", precision, PRECISIONS)
     if precision == "float32":
         return network(x, context)
     # Without the cache of cast weights, a CUDA graph can capture the call.

@@ -27,7 +27,7 @@ class Forecaster(nn.Module, ABC):
         continuous: Whether it forecasts at any lead, or only at multiples of its interval.
         unit_hours: The interval that its outputs refer to: that of the data it was first trained on.
         accurate_steps: The steps of rk4 that one interval needs.
-        precision: The type of the numbers inside its U-Nets, where the hardware has it.
+        precision: The type of the numbers inside its U-Nets.
     """
 
     continuous: bool

@@ -15,14 +15,16 @@ from tqdm import tqdm
 from .. import ranks
 from ..checks import pick_device
 from ..config import Config
-from ..data.layout import Layout, times_of
-from ..data.series import Series, Split, spread_evenly, statistics
-from ..data.sources import Paths
+from ..data.axes import spread_evenly, times_of
+from ..data.layout import Layout
+from ..data.opening import Paths
+from ..data.series import Series, Split, statistics
 from ..data.static import read_static, static_of
 from ..model import Model
 from ..nets.build import build
 from ..nets.dynamics import Dynamics
 from ..nets.fast import has_bfloat16
+from ..nets.forecaster import Forecaster
 from ..nets.stepping import Stepping
 from ..presets import configure
 from ..sizes import require_memory
@@ -91,14 +93,11 @@ def fit(
     stages, hours = plan(config, training, interval), float(interval / HOUR)
 
     if init_from is None:
-        dynamics = _from_scratch(
-            config,
-            training,
-            interval,
-            static_of(data, layout.grid) if static is None else read_static(static, layout.grid),
-        )
+        fields = static_of(data, layout.grid) if static is None else read_static(static, layout.grid)
+        dynamics = _from_scratch(config, training, interval, fields)
     else:
         dynamics = _from_model(config, init_from, hours, static)
+    dynamics.conditioning.fit_seasons(training.times)
     dynamics.to(device)
     if config.precision == "auto" and has_bfloat16(device):
         dynamics.precision = "bfloat16"
@@ -109,7 +108,7 @@ def fit(
     samples = [Validation(model, validation, *size) for size in CALIBRATION_SAMPLES]
     calibrating = config.calibrate and config.method == "sde" and not config.deterministic
     finishing = TUNING_COST + calibrating * CALIBRATION_COST * sum(sample.size() for sample in samples) / short.size()
-    folder = None if checkpoints is None else Path(checkpoints)
+    folder = None if checkpoints is None else Path(checkpoints).expanduser()
     trainer = Trainer(model, stages, training, short, finishing, folder, say)
     rows, columns = layout.grid.shape
     say(
@@ -142,17 +141,16 @@ def inherited(model: Model | None) -> Config:
 
 def _from_scratch(
     config: Config, training: Series, interval: np.timedelta64, static: tuple[list[str], np.ndarray]
-) -> Any:
+) -> Forecaster:
     layout, pairs = training.layout, training.windows(interval, 1, "training")
     dynamics = build(layout, config, float(interval / HOUR), len(static[0]))
     sample = training.take(pairs[spread_evenly(len(pairs), 16)], 0)[:, 0]
     dynamics.normaliser.fit(*statistics(training, pairs, layout), sample)
     dynamics.conditioning.fit_static(*static)
-    dynamics.conditioning.fit_seasons(training.times)
     return dynamics
 
 
-def _from_model(config: Config, source: Model, hours: float, static: Any) -> Any:
+def _from_model(config: Config, source: Model, hours: float, static: object) -> Forecaster:
     for name in ARCHITECTURE[1:]:
         if (ours := getattr(config, name)) != (theirs := getattr(source.config, name)):
             raise ValueError(f"{name} is {ours}, but the model to go on from has {theirs}. Leave it out.")

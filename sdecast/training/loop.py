@@ -14,7 +14,8 @@ from torch import Tensor
 from tqdm import tqdm
 
 from .. import ranks
-from ..data.series import Series, spread_evenly
+from ..data.axes import spread_evenly
+from ..data.series import Series
 from ..model import Model
 from ..nets.dynamics import Dynamics
 from ..nets.stepping import EVALUATIONS, Stepping

@@ -1,7 +1,7 @@
 """The stages of a run, and the data that each of their steps sees."""
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import lru_cache
@@ -74,7 +74,7 @@ def step_counts(steps: int | list[int] | None, stages: list[Stage]) -> list[int 
     return np.diff(ends, prepend=0).tolist()
 
 
-def samples(stage: Stage, series: Series, key: tuple[int, int], first: int) -> Iterator[tuple[Any, ...]]:
+def samples(stage: Stage, series: Series, key: tuple[int, int], first: int) -> Generator[tuple[Any, ...], None, None]:
     """This process's (fields, times, seeds) for each step from `first` on, read one step ahead.
 
     They follow from `key` and the step alone, so a resumed run sees what an unbroken one does.

@@ -4,7 +4,8 @@ import numpy as np
 import torch
 
 from .. import ranks
-from ..data.series import Series, spread_evenly
+from ..data.axes import spread_evenly
+from ..data.series import Series
 from ..forecasting.ensemble import batch_size
 from ..model import Model
 from ..nets.stepping import Stepping

@@ -75,7 +75,7 @@ def choose(problem: Problem, source: Source, request: Request, steps: int) -> tu
         reason = f"{steps} small steps do not repay compiling a whole trajectory"
     else:
         try:
-            fused = FusedTrajectory(problem, source, kernels)
+            fused = FusedTrajectory(problem, source, kernels, insisted=tier is not None)
             return fused, Explanation("trajectory", kernels, problem.method, "f and g were traced into the time loop")
         except Unfusable as error:
             reason = f"the SDE cannot be one kernel, because {error}"

@@ -68,7 +68,7 @@ def _fused(graphs: Graphs, scheme: Scheme, form: Form, size: int, noise: tuple[i
 class FusedTrajectory:
     """Raises `Unfusable` unless one kernel can do exactly what the torch step does."""
 
-    def __init__(self, problem: Problem, source: Source, backend: str) -> None:
+    def __init__(self, problem: Problem, source: Source, backend: str, insisted: bool) -> None:
         self.problem, self.source, self.backend = problem, source, backend
         y0 = problem.y0
         size = y0.numel() // len(y0)
@@ -84,7 +84,8 @@ class FusedTrajectory:
         variants: list[tuple] = [(self.variant,)]
         if self._needs_gradient(y0):
             variants.append((self.variant, gradient_inputs(self.shared.requires_grad, self.own.requires_grad)))
-        if backend == "triton" and not all(self.trajectory.kernels(backend, *variant).fits for variant in variants):
+        kernels = (self.trajectory.kernels(backend, *variant) for variant in variants)
+        if backend == "triton" and not all(kernel.fits(may_spill=insisted) for kernel in kernels):
             raise Unfusable("it is too wide for the GPU's registers")
         if (backend, self.variant) not in checked:
             if not self._agrees_with_torch():

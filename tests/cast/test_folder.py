@@ -22,6 +22,12 @@ def test_a_saved_model_forecasts_the_same(weather, tiny, tmp_path, settings):
     xr.testing.assert_identical(*(each.forecast(weather.isel(time=0), "6h", members=2) for each in (loaded, model)))
 
 
+def test_a_model_from_a_gpu_runs_in_float32_on_a_cpu(model, tmp_path):
+    model.dynamics.precision = "bfloat16"
+    sdecast.save(model, tmp_path)
+    assert sdecast.load(tmp_path, "cpu").dynamics.precision == "float32"
+
+
 def test_saving_destroys_nothing_unasked(model, tmp_path):
     (tmp_path / "notes.txt").write_text("mine")
     with pytest.raises(FileExistsError, match="holds other files"):

@@ -111,6 +111,9 @@ def test_a_season_that_training_never_saw_counts_as_the_nearest_that_it_did():
     last, later, inside = known.time(clock_of(days))[:, -2:, 0, 0]
     assert_close(later, last, atol=0.02, rtol=0)
     assert (inside - last).norm() > 0.3
+    known.fit_seasons(days[1:2])
+    _, learned, kept = known.time(clock_of(days))[:, -2:, 0, 0]
+    assert (learned - last).norm() > 0.5 and torch.equal(kept, inside)
 
 
 @pytest.mark.parametrize(("preset", "grid", "channels"), [("paper-sqg", TORUS, 2), ("paper-era5", GLOBE, 5)])

@@ -31,8 +31,10 @@ def test_kernels_that_spill_badly_or_overflow_shared_memory_are_turned_down():
     assert spills("too_wide", 80) == [None, None]
 
 
-def test_a_kernel_that_does_not_fit_gives_way_to_the_fused_step(monkeypatch):
-    monkeypatch.setattr("sdekernels.gpu.kernel.Kernel.fits", False)
+def test_a_kernel_that_does_not_fit_gives_way_to_the_fused_step_unless_it_is_asked_for(monkeypatch):
+    monkeypatch.setattr("sdekernels.gpu.kernel.Kernel.fits", lambda *_, may_spill: may_spill)
     sde = sdesolve.SDE(lambda t, y: y.cosh().atan(), lambda t, y: y)
-    how = sdesolve.explain(sde, torch.ones(4, 2, device=device_of("triton")), [0, 1], backend="triton")
+    problem = sde, torch.ones(4, 2, device=device_of("triton")), [0, 1]
+    how = sdesolve.explain(*problem, backend="triton")
     assert how.tier == "step" and "registers" in how.reason
+    assert sdesolve.explain(*problem, backend="triton", tier="trajectory").tier == "trajectory"

@@ -59,6 +59,7 @@ class Kernel:
         self._options = {"num_warps": 8 if widest > 32 else 4, "num_stages": 1, "enable_fp_fusion": True}
         if self._weight_bytes:  # or ptxas spills to save registers that it is not short of
             self._options["maxnreg"] = 255
+        self._fits = functools.cache(self.fits_on)
         name = f"<sdekernels {program.digest()}>"
         linecache.cache[name] = len(self.source), None, self.source.splitlines(True), name  # Triton reads the source
         scope: dict[str, Any] = {"tl": tl, "__name__": __name__}
@@ -78,20 +79,19 @@ class Kernel:
         usage = {name: int(amount) for name, amount in re.findall(r"([A-Z]+):(\d+)", report)}
         return Resources(usage["REG"], usage["STACK"] + usage["LOCAL"], compiled.metadata.shared)
 
-    def fits_on(self, architecture: int) -> bool:
-        """Whether the kernel stays on a chip of this compute capability."""
+    def fits_on(self, architecture: int, may_spill: bool = False) -> bool:
+        """Whether the kernel stays on a chip of this compute capability, or with `may_spill`, can run on it at all."""
         shared = _SHARED_LIMIT.get(architecture, (99 if architecture > 80 else 48) * 1024)
         if self._weight_bytes > shared:  # a layer passes through shared memory whole; this saves a long compile
             return False
         used = self.resources(architecture)
-        return used.local_bytes <= _SPILL_LIMIT and used.shared_bytes <= shared
+        return (may_spill or used.local_bytes <= _SPILL_LIMIT) and used.shared_bytes <= shared
 
-    @functools.cached_property
-    def fits(self) -> bool:
+    def fits(self, may_spill: bool) -> bool:
         if triton.knobs.runtime.interpret or torch.version.hip:
             return True
         major, minor = torch.cuda.get_device_capability()
-        return self.fits_on(10 * major + minor)
+        return self._fits(10 * major + minor, may_spill)
 
     def workers(self, tiles: int, work: float, memory: int = 0) -> int:
         return max(1, min(tiles, _SCRATCH // max(memory, 1)))
