@@ -61,7 +61,7 @@ def scored(name, options):
     if not (path := options.out / f"{name}.scores.nc").exists():
         model, truth = trained(name, options), xr.open_dataset(options.truth or simulated("truth", options.out))
         leads = LEADS if model.dynamics.continuous else LEADS[LEADS % model.interval == np.timedelta64(0)]
-        members, first = 1 if model.config.deterministic else options.members, truth.time.values[0]
+        members, first = 2 if model.config.deterministic else options.members, truth.time.values[0]
         scores = sdecast.score(model, truth, leads, members, start=first, end=first, max_starts=options.starts)
         write_dataset(scores, path)
     scores = xr.load_dataset(path, decode_timedelta=True).sel(channel="theta")
@@ -73,7 +73,7 @@ def line(cells):
 
 
 def number(value):
-    return f"{value:.3g}" if np.isfinite(value) and value > 0 else ""
+    return f"{value:.3g}" if np.isfinite(value) and value > 1e-4 else ""
 
 
 def tables(results):
@@ -110,7 +110,7 @@ def figure(results):
         style = {"color": f"C{index}", "linestyle": "-" if MODELS[name][1] == 6 else "--"}
         for axis, metric in zip(axes, METRICS, strict=False):
             values = scores[metric].sel(forecast="model")
-            axis.plot(values.prediction_timedelta, values.where(values > 0), marker=".", label=MODELS[name][0], **style)
+            axis.plot(values.prediction_timedelta, values.where(values > 1e-4), marker=".", label=MODELS[name][0], **style)
         power = scores.spectrum.sel(prediction_timedelta=96, wavenumber=slice(1, 31))
         axes[3].loglog(power.wavenumber, power.sel(source="members") / power.sel(source="truth"), **style)
     for axis, (metric, label) in zip(axes, METRICS.items(), strict=False):
@@ -121,7 +121,7 @@ def figure(results):
             for baseline, dashes in ("persistence", ":"), ("climatology", "-."):
                 values = results["ours"][metric].sel(forecast=baseline)
                 axis.plot(values.prediction_timedelta, values, dashes, color="grey", label=baseline)
-    axes[3].set(xlabel="wavenumber", title="members' power over the truth's, at 96 h")
+    axes[3].set(xlabel="wavenumber", title="power over the truth's, 96 h")
     for axis in axes[2:]:
         axis.axhline(1, color="black", linewidth=0.5)
     drawing.legend(*axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=5, frameon=False)
@@ -130,7 +130,7 @@ def figure(results):
 
 def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--minutes", type=float, default=4, help="for each model")
+    parser.add_argument("--minutes", type=float, default=3, help="for each model")
     parser.add_argument("--truth", type=Path, help="runs with states at 0, 1, 3, 6, 12, 24, 48 and 96 h")
     parser.add_argument("--out", type=Path, default=Path("runs/comparison"))
     parser.add_argument("--members", type=int, default=6)

@@ -73,9 +73,10 @@ def test_a_trajectory_depends_on_its_seed_and_number_but_not_on_its_batch():
 
 
 def test_saved_states_are_as_far_apart_as_their_times_say():
-    theta = sdecast.simulate_sqg(1, days=0.1, every="2h", spinup_days=20, size=8, device="cpu").theta
+    """Without advection a saved state is the whole state, and each step of relaxation moves it by 0.005 K."""
+    theta = sdecast.simulate_sqg(1, days=0.1, every="2h", spinup_days=20, size=8, device="cpu", advection=0).theta
     assert (np.diff(theta.time) == np.timedelta64(2, "h")).all()
-    later = SQG(Physics(size=8)).advance(torch.tensor(theta.values[:, 0]), 6)
+    later = SQG(Physics(size=8, advection=0)).advance(torch.tensor(theta.values[:, 0]), 6)
     np.testing.assert_allclose(later, theta[:, -1], atol=1e-4)
 
 

@@ -214,6 +214,6 @@ print(model.forecast(data.isel(time=-1), "1h", members=2).theta.shape)
 def test_a_short_run_on_real_analyses_beats_persistence(real_data):
     data = sdecast.open_data(real_data / "gfs/gfs_z500_t850_6h_5.625deg.nc").sel(time=slice(None, "2021-04-30"))
     small = {"drift": {"kind": "none"}, "posterior": {"widths": (8,)}, "horizon": 1, "calibrate": False}
-    model = sdecast.fit(data, steps=[100, 20], batch_size=2, steps_per_interval=1, **small)
+    model = sdecast.fit(data, steps=[250, 20], batch_size=2, steps_per_interval=1, **small)
     rmse = sdecast.score(model, data, "6h", members=4, max_starts=6).rmse
     assert (rmse.sel(forecast="model") < 0.8 * rmse.sel(forecast="persistence")).all()
