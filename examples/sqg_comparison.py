@@ -110,7 +110,9 @@ def figure(results):
         style = {"color": f"C{index}", "linestyle": "-" if MODELS[name][1] == 6 else "--"}
         for axis, metric in zip(axes, METRICS, strict=False):
             values = scores[metric].sel(forecast="model")
-            axis.plot(values.prediction_timedelta, values.where(values > 1e-4), marker=".", label=MODELS[name][0], **style)
+            axis.plot(
+                values.prediction_timedelta, values.where(values > 1e-4), marker=".", label=MODELS[name][0], **style
+            )
         power = scores.spectrum.sel(prediction_timedelta=96, wavenumber=slice(1, 31))
         axes[3].loglog(power.wavenumber, power.sel(source="members") / power.sel(source="truth"), **style)
     for axis, (metric, label) in zip(axes, METRICS.items(), strict=False):

@@ -23,10 +23,12 @@ _compiling = threading.RLock()
 
 
 class Kernel(Protocol):
-    """A compiled program. `fits` is false if it spills badly or needs more than the chip has."""
+    """A compiled program."""
 
     lanes: int
-    fits: bool
+
+    def fits(self, may_spill: bool) -> bool:
+        """False if it needs more than the chip has or, unless it `may_spill`, spills badly."""
 
     def workers(self, tiles: int, work: float, memory: int = 0) -> int:
         """How many workers to share the tiles among, if a lane does `work` operations and a worker needs `memory`."""

@@ -78,8 +78,6 @@ def _load(code: bytes, symbol: str) -> tuple[Any, int]:
 class Kernel:
     """A program as machine code."""
 
-    fits = True
-
     def __init__(self, program: Program) -> None:
         self.lanes = program.lanes
         self._buffers, self._integers = list(program.buffers), program.integers
@@ -94,6 +92,9 @@ class Kernel:
             _, _, (code, _) = self._owner._library.serialize_using_object_code()
             cache.write(key, json.dumps([self._owner.native_name, self._scratch]).encode() + b"\n" + code)
         self._entry: Callable[[int], None] = threads.Entry(address)
+
+    def fits(self, may_spill: bool) -> bool:
+        return True
 
     def workers(self, tiles: int, work: float, memory: int = 0) -> int:
         """How many workers to share `tiles` among, where a lane does `work` operations."""
