@@ -7,6 +7,8 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from sdekernels.derivatives import jvp
 from sdekernels.functions import FUNCTIONS, call, sqrt
 from sdekernels.graph import Node, apply, at_least, at_most, surrogate, where, widen
@@ -46,7 +48,10 @@ def _floor(x: Node) -> Node:
 def _clamp(input: Node, min: Node | None = None, max: Node | None = None) -> Node:
     for limit, bound in ((min, at_least), (max, at_most)):
         if limit is not None:
-            input = where(limit.ne(limit), limit, bound(input, limit))
+            bounded = bound(input, limit)
+            if torch.__version__ >= "2.14":  # from which a value on a limit passes no gradient
+                bounded = where(input.eq(limit), limit, bounded)
+            input = where(limit.ne(limit), limit, bounded)
     return input
 
 
