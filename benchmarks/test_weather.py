@@ -19,6 +19,7 @@ from sdecast.presets import configure
 from sdecast.training.losses import Batch, matching_loss
 from sdecast.verification.scores import fair_crps
 from sdesolve import matching
+from tests.support import torch_threads
 
 from . import eager
 from .timing import finished
@@ -121,10 +122,8 @@ def test_trained_forecast(race, report, gfs):
 
 @pytest.fixture
 def one_thread():
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(threads)
+    with torch_threads(1):
+        yield
 
 
 def test_sqg_simulation(race, one_thread):

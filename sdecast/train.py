@@ -107,7 +107,6 @@ def main(argv: Sequence[str] | None = None) -> None:
     }
     flags |= cli.flags_of(Config())
     flags["--variables"] |= {"type": str, "nargs": "+", "metavar": "NAME"}
-    flags["--method"] |= {"metavar": "NAME"}
     cli.run(cli.new_parser("train", __doc__, flags), train, argv)
 
 

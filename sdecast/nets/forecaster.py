@@ -79,7 +79,10 @@ class Forecaster(nn.Module, ABC):
         raise ValueError(_DISCRETE.format("drift"))
 
     def noise_strength(self, fields: Tensor, times: np.ndarray) -> Tensor:
-        """The noise's standard deviation in each cell after one hour without drift, in physical units."""
+        """The noise's standard deviation in each cell after one hour without drift, in physical units.
+
+        Calibration lets it change with the lead. This is its strength at a lead of one interval.
+        """
         raise ValueError(_DISCRETE.format("diffusion"))
 
     def between(self, before: Tensor, after: Tensor, times: np.ndarray, fractions: np.ndarray) -> Tensor:

@@ -24,9 +24,12 @@ def calibrate(dynamics: Dynamics, stepping: Stepping, short: Validation, long: V
     buffers = [noise.get_buffer(name) for name in CALIBRATED if name != "tilt" or noise.spectrum is not None]
     later = long.intervals > short.intervals[-1]
 
-    def misses(settings: np.ndarray) -> np.ndarray:
+    def apply(settings: np.ndarray) -> None:
         for buffer, values in zip(buffers, settings, strict=True):
             buffer.copy_(torch.from_numpy(values))
+
+    def misses(settings: np.ndarray) -> np.ndarray:
+        apply(settings)
         ratios = [short(stepping)["spread_skill"], *([long(stepping)["spread_skill"][later]] if later.any() else [])]
         with np.errstate(divide="ignore"):
             return np.log(np.concatenate(ratios))
@@ -47,6 +50,5 @@ def calibrate(dynamics: Dynamics, stepping: Stepping, short: Validation, long: V
         slopes += move[:, None] * surprise / (np.square(move).sum(0) + 1e-3)
         if np.square(result).sum() < np.square(best).sum():
             settings, best = settings + move, result
-    for buffer, values in zip(buffers, settings, strict=True):
-        buffer.copy_(torch.from_numpy(values))
+    apply(settings)
     return np.exp(best)

@@ -5,10 +5,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
 import xarray as xr
 
 import sdecast
+from tests.support import torch_threads
 
 TINY = sdecast.Config(
     steps=4,
@@ -42,10 +42,8 @@ def make_weather(count=40, seed=0):
 @pytest.fixture(scope="module", autouse=True)
 def one_thread():
     """These tensors are too small to gain from threads, and lose much to them on a busy machine."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(threads)
+    with torch_threads(1):
+        yield
 
 
 @pytest.fixture

@@ -9,6 +9,7 @@ from torch.nn import functional
 from sdekernels.fields import filters, gating, gemm, norm, products
 from sdesolve import fields
 from sdesolve.fields import dispatch
+from tests.support import torch_threads
 
 Y, X = torch.meshgrid(*2 * [torch.arange(32).double() * torch.pi / 16], indexing="ij")
 WRAPS = [(True, True), (False, True), (True, False), (False, False)]
@@ -51,10 +52,8 @@ def assert_kernel_matches(layer, inputs):
 
 @pytest.fixture
 def three_threads():
-    before = torch.get_num_threads()
-    torch.set_num_threads(3)
-    yield
-    torch.set_num_threads(before)
+    with torch_threads(3):
+        yield
 
 
 def test_the_product_of_two_waves_keeps_their_difference_and_drops_their_unresolved_sum():

@@ -13,7 +13,7 @@ from sdekernels import backends, cache
 from sdekernels.cpu import threads
 from sdekernels.program import Program
 from sdekernels.programs.layout import FieldTile, MemberTile, split_field
-from tests.support import BACKENDS, assert_close, device_of, python
+from tests.support import BACKENDS, assert_close, device_of, python, torch_threads
 
 SDE = sdesolve.SDE(lambda t, y: torch.sin(y), lambda t, y: 0.3 * y)
 
@@ -24,10 +24,8 @@ def solve(seed):
 
 @pytest.fixture
 def two_threads():
-    before = torch.get_num_threads()
-    torch.set_num_threads(2)
-    yield
-    torch.set_num_threads(before)
+    with torch_threads(2):
+        yield
 
 
 @pytest.mark.parametrize("openmp", [True, False])
