@@ -1,11 +1,11 @@
 """Neural SDEs in PyTorch, on fused Triton and Numba kernels."""
 
 from . import fields, matching
-from .calculus import to_ito, to_stratonovich
+from .equations.calculus import to_ito, to_stratonovich
+from .equations.sde import SDE, BaseSDE, SDEIto, SDEStratonovich
 from .noise.derived import BrownianPath, BrownianTree, ReverseBrownian, brownian_interval_like
 from .noise.interval import BaseBrownian, BrownianInterval
 from .noise.paths import wiener_paths
-from .sde import SDE, BaseSDE, SDEIto, SDEStratonovich
 from .solve import explain, sdeint, sdeint_adjoint, trajectory
 
 __all__ = [

@@ -11,9 +11,9 @@ from typing import Any, TypeAlias
 import numpy as np
 import torch
 
-from sdekernels.backends import unavailable
+from sdekernels.runtime.backends import unavailable
 
-from .sde import check_choice
+from .equations.sde import check_choice
 
 Times: TypeAlias = torch.Tensor | np.ndarray | Sequence[Any]
 

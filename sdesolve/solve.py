@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map
 
-from sdekernels.backends import table
+from sdekernels.runtime.backends import table
 
 from .checks import Times, check_memory
-from .driver import Solve
-from .logqp import divergences
+from .equations.logqp import divergences
+from .integrate.driver import Solve
+from .integrate.request import Request
 from .noise.seeds import Seed
-from .request import Request
 from .tiers import Explanation
 
 _SAVE_CHUNK = 1 << 22

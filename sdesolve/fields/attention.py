@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from sdekernels.fields import attention
+from sdekernels.layers import attention
 
 from .dispatch import CHANNEL_MULTIPLE, field_kernels_apply
 

@@ -5,7 +5,7 @@ import functools
 import torch
 from torch import Tensor
 
-from sdekernels.fields import products
+from sdekernels.layers import products
 
 from .dispatch import kernels_apply, run_kernel
 

@@ -16,7 +16,7 @@ from sdekernels.programs.tree import Tree
 from sdekernels.programs.walk import normals
 
 from ..checks import check_memory, working_dtype
-from ..sde import check_choice
+from ..equations.sde import check_choice
 from .area import davie_area, foster_area
 from .seeds import Seed, check_counter, make_keys, noise_place, resolve, scramble, time_bits
 

@@ -15,8 +15,8 @@ from typing import Any, TypeAlias
 import numpy as np
 import torch
 
-from sdekernels.backends import backend_for
 from sdekernels.programs.layout import MAX_SIZE, Keys
+from sdekernels.runtime.backends import backend_for
 
 Seed: TypeAlias = int | Sequence[int] | np.ndarray | torch.Tensor | None
 

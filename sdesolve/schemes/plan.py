@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from typing import NamedTuple
 
-from sdekernels.graph import Node, rewrite, slot
+from sdekernels.ir.graph import Node, rewrite, slot
 from sdekernels.programs.events import CLOCK
 
 from . import Scheme

@@ -6,15 +6,15 @@ from dataclasses import dataclass
 
 import torch
 
-from sdekernels.backends import DTYPES, backend_for
+from sdekernels.runtime.backends import DTYPES, backend_for
 
-from ..noise.sources import Source
-from ..problem import Problem, transformed
-from ..request import Request
+from ..integrate.problem import Problem, transformed
+from ..integrate.request import Request
+from ..integrate.sources import Source
 from ..tracing.symbols import Unfusable
-from .replayed import ReplayedStep, repays_replay
-from .stepwise import FusedStep, TorchStep
-from .whole import FusedTrajectory
+from .cuda_graph import ReplayedStep, repays_replay
+from .step import FusedStep, TorchStep
+from .trajectory import FusedTrajectory
 
 Tier = TorchStep | FusedTrajectory
 

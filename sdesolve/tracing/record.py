@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ..derivative import along
+from ..equations.derivatives import along
 from .rules import RULES
 from .symbols import Unfusable
 

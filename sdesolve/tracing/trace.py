@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from sdekernels.backends import DTYPES
-from sdekernels.graph import Node
+from sdekernels.ir.graph import Node
+from sdekernels.runtime.backends import DTYPES
 
 from .record import Tape
 from .repeatable import Functions, Recording, record

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sdekernels.backends import DTYPES
-from sdekernels.graph import Node, slot, widen
+from sdekernels.ir.graph import Node, slot, widen
+from sdekernels.runtime.backends import DTYPES
 
 from .record import Call, Ref, Tape
 from .rules import RULES

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn import functional
 
-from sdekernels.fields import filters, gating, gemm, norm, products
+from sdekernels.layers import filters, gating, gemm, norm, products
 from sdesolve import fields
 from sdesolve.fields import dispatch
 from tests.support import torch_threads

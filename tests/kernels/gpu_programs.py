@@ -9,8 +9,8 @@ from benchmarks.workloads import LORENZ, MLP, OTHERS
 from sdekernels.gpu.kernel import Kernel
 from sdekernels.programs import tree, walk
 from sdekernels.programs.layout import Runs
-from sdesolve.driver import Solve
-from sdesolve.request import Request
+from sdesolve.integrate.driver import Solve
+from sdesolve.integrate.request import Request
 
 
 def solve(sde, y0, **options):

@@ -2,9 +2,9 @@
 
 import torch
 
-from sdekernels import backends
-from sdekernels.program import Program
+from sdekernels.ir.program import Program
 from sdekernels.programs.layout import MemberTile
+from sdekernels.runtime import backends
 from tests.support import device_of
 
 NAMES = {torch.float32: "f32", torch.float64: "f64", torch.int64: "i64"}

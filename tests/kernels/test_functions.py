@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from sdekernels.functions import FUNCTIONS, call
+from sdekernels.ir.functions import FUNCTIONS, call
 from tests.kernels.harness import run
 from tests.support import BACKENDS
 

@@ -4,7 +4,7 @@ import torch
 from scipy import stats
 
 import sdesolve
-from sdekernels.philox import philox
+from sdekernels.ir.philox import philox
 from tests.kernels.harness import run
 from tests.support import BACKENDS, assert_close, device_of
 

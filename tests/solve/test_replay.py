@@ -14,8 +14,8 @@ import torch
 from torch import nn
 
 import sdesolve
-from sdesolve.replay.picture import Picture, Unreplayable
-from sdesolve.replay.watch import Watch
+from sdesolve.tracing.picture import Picture, Unreplayable
+from sdesolve.tracing.watch import Watch
 from tests.support import assert_close
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
@@ -97,7 +97,7 @@ def replays(monkeypatch):
     """The graph behind each replay."""
     graphs, replay = [], torch.cuda.CUDAGraph.replay
     monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: graphs.append(graph) or replay(graph))
-    monkeypatch.setattr("sdesolve.replay.graph._LEAST_OPERATIONS", 0)
+    monkeypatch.setattr("sdesolve.tiers.capture._LEAST_OPERATIONS", 0)
     return graphs
 
 
@@ -112,7 +112,7 @@ def solve(sde, ts=(0, 0.4, 0.41, 1), **options):
 
 def plainly(sde, *args, **options):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("sdesolve.replay.graph._LEAST_OPERATIONS", float("inf"))
+        patch.setattr("sdesolve.tiers.capture._LEAST_OPERATIONS", float("inf"))
         return torch.stack(list(solve(sde, *args, **options)))
 
 

@@ -149,7 +149,7 @@ def test_a_million_steps_take_constant_memory():
 
 
 def test_gradients_cross_the_joins_between_launches(monkeypatch):
-    monkeypatch.setattr("sdesolve.grid.MAX_EVENTS", 3)
+    monkeypatch.setattr("sdesolve.integrate.grid.MAX_EVENTS", 3)
     sde = Model("diagonal", (2,)).double()
     ts = [0, 0.01, 0.02, 0.03, 0.04, 0.045, 0.2, 0.31]
     y0 = torch.rand(5, 2, dtype=F64)

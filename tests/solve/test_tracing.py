@@ -11,8 +11,8 @@ from torch import nn
 from torch.nn import functional as F
 
 import sdesolve
-from sdekernels import backends
-from sdekernels.evaluate import evaluator
+from sdekernels.ir.evaluate import evaluator
+from sdekernels.runtime import backends
 from sdesolve.tracing.symbols import Unfusable
 from sdesolve.tracing.trace import trace
 from sdesolve.tracing.translate import pack

@@ -11,8 +11,8 @@ from collections.abc import Callable, Sequence
 
 from llvmlite import ir
 
-from ..graph import BITS, NARROW, Node, components, ordered
-from ..program import Program, Statement, walk
+from ..ir.graph import BITS, NARROW, Node, components, ordered
+from ..ir.program import Program, Statement, walk
 from . import matrices
 from .vectors import I32, I64, Builder, Value, constant, is_vector, scalar_type
 

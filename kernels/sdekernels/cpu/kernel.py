@@ -13,9 +13,9 @@ import llvmlite.binding as llvm
 import numpy as np
 import torch
 
-from .. import cache
-from ..graph import BITS, NARROW
-from ..program import Program
+from ..ir.graph import BITS, NARROW
+from ..ir.program import Program
+from ..runtime import cache
 from . import threads
 
 _THREADED_WORK = 100_000

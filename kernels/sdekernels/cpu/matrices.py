@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 from llvmlite import ir
 
-from ..graph import NARROW
+from ..ir.graph import NARROW
 from .vectors import I32, I64, Builder, Value, constant
 
 ACCUMULATORS = 12

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 from llvmlite import ir
 from numba.core import cgutils
 
-from ..graph import BITS
+from ..ir.graph import BITS
 
 Value: TypeAlias = Any  # llvmlite's classes carry no type information
 I32, I64 = ir.IntType(32), ir.IntType(64)

@@ -10,8 +10,8 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Sequence
 
-from ..graph import BITS, NARROW, Node, components, ordered
-from ..program import Program, Statement
+from ..ir.graph import BITS, NARROW, Node, components, ordered
+from ..ir.program import Program, Statement
 
 NATIVE = ("exp", "log", "sin", "cos", "erf")
 TYPES = {"bool": "int1", "i32": "int32", "u32": "uint32", "i64": "int64", "f32": "float32", "f64": "float64"}

@@ -17,8 +17,8 @@ import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from ..graph import BITS, NARROW, ordered
-from ..program import Program, walk
+from ..ir.graph import BITS, NARROW, ordered
+from ..ir.program import Program, walk
 from .emit import Emitter
 
 _SCRATCH = 1 << 30

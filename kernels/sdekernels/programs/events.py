@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from ..graph import Node
-from ..program import Program
+from ..ir.graph import Node
+from ..ir.program import Program
 
 CLOCK = ("t", "dt", "sqrt_dt", "t1")
 

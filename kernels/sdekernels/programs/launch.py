@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .. import backends
-from ..evaluate import evaluator
-from ..graph import Node
-from ..verify import agree, require, verified
+from ..ir.evaluate import evaluator
+from ..ir.graph import Node
+from ..runtime import backends
+from ..runtime.verify import agree, require, verified
 from .events import Events
 from .layout import Keys
 from .trajectory import Trajectory, Variant

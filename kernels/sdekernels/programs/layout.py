@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..graph import Node, at_most, const, iota, where
-from ..philox import normals
-from ..program import Program, Rows
+from ..ir.graph import Node, at_most, const, iota, where
+from ..ir.philox import normals
+from ..ir.program import Program, Rows
 
 MAX_SIZE = 1 << 30
 """Most elements in one member: offsets within a tile are 32-bit."""

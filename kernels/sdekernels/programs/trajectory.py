@@ -11,10 +11,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from .. import backends
-from ..derivatives import cotangent_of, named, vjp
-from ..graph import Node, at_most, bind, concat, const, ordered, rewrite, slot, where, widen
-from ..program import Program
+from ..ir.derivatives import cotangent_of, named, vjp
+from ..ir.graph import Node, at_most, bind, concat, const, ordered, rewrite, slot, where, widen
+from ..ir.program import Program
+from ..runtime import backends
 from .events import Event
 from .layout import MemberTile
 

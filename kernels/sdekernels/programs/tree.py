@@ -12,9 +12,9 @@ from dataclasses import dataclass
 
 import torch
 
-from .. import backends
-from ..graph import Node, const, where
-from ..program import Program
+from ..ir.graph import Node, const, where
+from ..ir.program import Program
+from ..runtime import backends
 from .layout import FieldTile, Keys, Runs, split_field
 
 

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .. import backends
-from ..graph import Node
-from ..program import Program
+from ..ir.graph import Node
+from ..ir.program import Program
+from ..runtime import backends
 from .layout import FieldTile, Keys, Runs, split_field
 
 

@@ -15,13 +15,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from sdekernels.backends import table
 from sdekernels.programs.layout import Keys
 from sdekernels.programs.walk import normals, walk
+from sdekernels.runtime.backends import table
 
-from ..grid import Segment
-from .bridge import bridge_terms
-from .seeds import SIDE
+from ..noise.bridge import bridge_terms
+from ..noise.seeds import SIDE
+from .grid import Segment
 
 
 @dataclass(frozen=True)

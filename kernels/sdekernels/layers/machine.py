@@ -8,9 +8,9 @@ from typing import Any
 import llvmlite
 import llvmlite.binding as llvm
 
-from .. import cache
 from ..cpu import threads
 from ..cpu.kernel import _features, _load
+from ..runtime import cache
 
 
 def _compile(write: Callable[..., None], lanes: int, settings: tuple[Any, ...]) -> bytes:

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .derivative import along
-from .noise.area import foster_area
+from ..noise.area import foster_area
+from .derivatives import along
 from .sde import NOISE_TYPES, SDE_TYPES, check_choice
 
 _NAMES = {

@@ -14,10 +14,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sdekernels.verify import agree
+from sdekernels.runtime.verify import agree
 
-from .picture import Picture, Unreplayable
-from .watch import Watch
+from ..tracing.picture import Picture, Unreplayable
+from ..tracing.watch import Watch
 
 Tensors = tuple[Tensor, ...]
 Function = Callable[..., Tensors]

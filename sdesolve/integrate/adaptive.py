@@ -13,10 +13,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..grid import Grid, Segment
 from ..tiers import Tier
-from ..tiers.stepwise import State
+from ..tiers.step import State
 from .control import Controller, step_end
+from .grid import Grid, Segment
 
 _BLOCK = 8
 

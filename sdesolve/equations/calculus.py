@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .coefficients import Coefficients
-from .derivative import along, probe_dependence
+from .derivatives import along, probe_dependence
 from .sde import BaseSDE
 
 

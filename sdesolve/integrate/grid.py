@@ -15,10 +15,10 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from sdekernels.backends import table
 from sdekernels.programs.events import Events
+from sdekernels.runtime.backends import table
 
-from .noise.seeds import BACKWARDS, COUNTER_LIMIT
+from ..noise.seeds import BACKWARDS, COUNTER_LIMIT
 
 MAX_EVENTS, _MAX_SIDES = 1 << 16, 1 << 12
 """Most events, and side steps, in a segment, which bound the memory of the tables however long the solve is."""

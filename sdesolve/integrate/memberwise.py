@@ -18,13 +18,13 @@ from torch.utils.checkpoint import checkpoint
 
 from sdekernels.programs.walk import normals
 
-from ..grid import snap_tolerance
 from ..noise.seeds import BACKWARDS, SIDE, make_keys
-from ..noise.sources import Counter, Given
-from ..problem import Problem
 from ..schemes.equation import Step
-from ..tiers.stepwise import State
+from ..tiers.step import State
 from .control import Controller, step_end
+from .grid import snap_tolerance
+from .problem import Problem
+from .sources import Counter, Given
 
 Noise = Callable[[np.ndarray, np.ndarray, int, int], Sequence[Tensor]]
 """Unit-variance noise, (1, members, width), from the intervals' starts and ends, the output and the step's number."""

@@ -11,16 +11,16 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from sdekernels.backends import DTYPES, table
-from sdekernels.evaluate import evaluator
-from sdekernels.graph import Node, slots
+from sdekernels.ir.evaluate import evaluator
+from sdekernels.ir.graph import Node, slots
 from sdekernels.programs.events import Events
-from sdekernels.programs.pointwise import Place, Pointwise
+from sdekernels.programs.step import Place, Pointwise
+from sdekernels.runtime.backends import DTYPES, table
 
-from ..coefficients import matvec
-from ..grid import Segment
-from ..noise.sources import Counter, Source
-from ..problem import Problem
+from ..equations.coefficients import matvec
+from ..integrate.grid import Segment
+from ..integrate.problem import Problem
+from ..integrate.sources import Counter, Source
 from ..schemes import Scheme
 from ..schemes.equation import Form, Step
 from ..schemes.plan import Plan

@@ -13,7 +13,7 @@ from pathlib import Path
 
 @functools.cache
 def _source_digest() -> bytes:
-    files = sorted(Path(__file__).parent.rglob("*.py"))
+    files = sorted(Path(__file__).parents[1].rglob("*.py"))
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).digest()
 
 

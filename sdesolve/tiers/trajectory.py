@@ -11,22 +11,22 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sdekernels.graph import Node, bind, concat, dense, ordered, slot, widen
+from sdekernels.ir.graph import Node, bind, concat, dense, ordered, slot, widen
 from sdekernels.programs.events import CLOCK
 from sdekernels.programs.launch import Run, gradient_inputs, solve
 from sdekernels.programs.trajectory import Trajectory
-from sdekernels.verify import agree
+from sdekernels.runtime.verify import agree
 
-from ..grid import Grid, Segment
-from ..noise.sources import Counter, Source
-from ..problem import Problem
+from ..integrate.grid import Grid, Segment
+from ..integrate.problem import Problem
+from ..integrate.sources import Counter, Source
 from ..schemes import Scheme
 from ..schemes.equation import Equation, Form, Step
 from ..tracing.rules.reductions import total
 from ..tracing.symbols import Symbol, Unfusable
 from ..tracing.trace import Graphs
 from ..tracing.translate import pack
-from .stepwise import State, TorchStep
+from .step import State, TorchStep
 
 MAX_STATE, MAX_NODES = 128, 6000
 """The most numbers in a member's state, and operations in its step, that are compiled into one kernel."""

@@ -8,12 +8,12 @@ from typing import Any
 
 import torch
 
-from .. import backends
-from ..derivatives import named, vjp
-from ..evaluate import evaluator
-from ..graph import Node, bind, const, slot, slots, widen
-from ..program import Program
-from ..verify import agree, require, verified
+from ..ir.derivatives import named, vjp
+from ..ir.evaluate import evaluator
+from ..ir.graph import Node, bind, const, slot, slots, widen
+from ..ir.program import Program
+from ..runtime import backends
+from ..runtime.verify import agree, require, verified
 from .events import Event, Events
 from .layout import FieldTile, Keys, Runs, split_field
 from .walk import normals

@@ -14,10 +14,10 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 
-from .program import Program
+from ..ir.program import Program
 
 DTYPES = {torch.float32: "f32", torch.float64: "f64"}
-_MODULES = {"numba": ".cpu.kernel", "triton": ".gpu.kernel"}
+_MODULES = {"numba": "..cpu.kernel", "triton": "..gpu.kernel"}
 _HUGE = 1 << 22
 _compiling = threading.RLock()
 

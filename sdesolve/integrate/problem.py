@@ -11,17 +11,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sdekernels.backends import DTYPES
-from sdekernels.derivatives import reads
+from sdekernels.ir.derivatives import reads
+from sdekernels.runtime.backends import DTYPES
 
-from .coefficients import Coefficients, matvec
-from .derivative import probe_dependence
-from .schemes import SCHEMES, refusal
-from .schemes.equation import Equation, Form
-from .schemes.plan import called_functions
-from .sde import check_choice
-from .tracing.symbols import Unfusable
-from .tracing.trace import Trace, trace
+from ..equations.coefficients import Coefficients, matvec
+from ..equations.derivatives import probe_dependence
+from ..equations.sde import check_choice
+from ..schemes import SCHEMES, refusal
+from ..schemes.equation import Equation, Form
+from ..schemes.plan import called_functions
+from ..tracing.symbols import Unfusable
+from ..tracing.trace import Trace, trace
 
 _DEFAULTS = {"ito": ("srk", "euler"), "stratonovich": ("midpoint",)}
 

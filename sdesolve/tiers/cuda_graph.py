@@ -7,11 +7,11 @@ from torch import Tensor
 
 from sdekernels.programs.events import Events
 
-from ..grid import Segment
-from ..noise.sources import Source
-from ..problem import Problem
-from ..replay.graph import Replay
-from .stepwise import FusedStep, State, Stepper
+from ..integrate.grid import Segment
+from ..integrate.problem import Problem
+from ..integrate.sources import Source
+from .capture import Replay
+from .step import FusedStep, State, Stepper
 
 _FEW_STEPS = 16
 """A shorter solve does not repay the two steps' worth of Python that a capture adds."""

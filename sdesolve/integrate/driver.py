@@ -11,21 +11,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .calculus import Converted
-from .checks import check_backend, read_times, working_dtype
-from .coefficients import Coefficients
+from ..checks import check_backend, read_times, working_dtype
+from ..equations.calculus import Converted
+from ..equations.coefficients import Coefficients
+from ..equations.logqp import WithDivergence
+from ..noise.interval import BrownianInterval
+from ..noise.seeds import make_keys, noise_place, resolve, seeds_by_start, time_bits
+from ..tiers import choose
+from .adaptive import adaptive_steps, in_low_memory
+from .control import Controller
 from .grid import Grid, grid_for
-from .logqp import WithDivergence
-from .noise.interval import BrownianInterval
-from .noise.seeds import make_keys, noise_place, resolve, seeds_by_start, time_bits
-from .noise.sources import Counter, Given, Source
+from .memberwise import Memberwise, from_counter, from_path, from_tree
 from .problem import Problem
 from .request import Request, bad_members
 from .resume import SolverState, resumed_grid
-from .stepping.adaptive import adaptive_steps, in_low_memory
-from .stepping.control import Controller
-from .stepping.memberwise import Memberwise, from_counter, from_path, from_tree
-from .tiers import choose
+from .sources import Counter, Given, Source
 
 Chunk = Tensor | Sequence[Tensor]
 

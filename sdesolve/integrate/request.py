@@ -9,10 +9,10 @@ from typing import Any
 
 from torch import Tensor
 
-from .checks import Times, positive
-from .noise.seeds import Seed, check_counter
+from ..checks import Times, positive
+from ..equations.sde import check_choice
+from ..noise.seeds import Seed, check_counter
 from .problem import transformed
-from .sde import check_choice
 
 
 def bad_members(ys: Tensor) -> Tensor | None:

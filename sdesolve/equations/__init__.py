@@ -1,0 +1,1 @@
+"""SDEs as users state them, and as the solver and matching see them."""
