@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import torch
 
-from sdekernels.runtime.backends import unavailable
+from sdekernels import unavailable
 
 from .equations.sde import check_choice
 

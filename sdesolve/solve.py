@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map
 
-from sdekernels.runtime.backends import table
+from sdekernels import table
 
 from .checks import Times, check_memory
 from .equations.logqp import divergences

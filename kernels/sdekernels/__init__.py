@@ -1,1 +1,88 @@
-"""Compiled kernels for stochastic recurrences: one small graph, printed for Numba on the CPU and Triton on a GPU."""
+"""Compiled kernels for stochastic recurrences: one small graph, printed for Numba on the CPU and Triton on a GPU.
+
+This module is all that sdesolve imports. A compiler is loaded only when its first kernel is needed.
+"""
+
+from .ir.derivatives import jvp, reads
+from .ir.evaluate import evaluator
+from .ir.functions import FUNCTIONS, call, sqrt
+from .ir.graph import (
+    Node,
+    apply,
+    at_least,
+    at_most,
+    bind,
+    concat,
+    const,
+    dense,
+    gather,
+    ordered,
+    reduce,
+    rewrite,
+    slot,
+    slots,
+    surrogate,
+    where,
+    widen,
+)
+from .layers import attention, filters, gating, mixing, norm, products, winograd
+from .programs.events import CLOCK, Events
+from .programs.launch import Run, gradient_inputs, solve
+from .programs.layout import MAX_SIZE, Keys
+from .programs.step import Place, Pointwise
+from .programs.trajectory import Trajectory
+from .programs.tree import Tree
+from .programs.walk import normals, walk
+from .runtime.backends import DTYPES, backend_for, table, unavailable
+from .runtime.verify import agree
+
+__all__ = [
+    "CLOCK",
+    "DTYPES",
+    "FUNCTIONS",
+    "MAX_SIZE",
+    "Events",
+    "Keys",
+    "Node",
+    "Place",
+    "Pointwise",
+    "Run",
+    "Trajectory",
+    "Tree",
+    "agree",
+    "apply",
+    "at_least",
+    "at_most",
+    "attention",
+    "backend_for",
+    "bind",
+    "call",
+    "concat",
+    "const",
+    "dense",
+    "evaluator",
+    "filters",
+    "gather",
+    "gating",
+    "gradient_inputs",
+    "jvp",
+    "mixing",
+    "norm",
+    "normals",
+    "ordered",
+    "products",
+    "reads",
+    "reduce",
+    "rewrite",
+    "slot",
+    "slots",
+    "solve",
+    "sqrt",
+    "surrogate",
+    "table",
+    "unavailable",
+    "walk",
+    "where",
+    "widen",
+    "winograd",
+]

@@ -5,7 +5,7 @@ from functools import partial
 from torch import Tensor
 from torch.nn import functional
 
-from sdekernels.layers import gating, norm
+from sdekernels import gating, norm
 
 from .dispatch import CHANNEL_MULTIPLE, field_kernels_apply, run_kernel
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from sdekernels.layers import attention
+from sdekernels import attention
 
 from .dispatch import CHANNEL_MULTIPLE, field_kernels_apply
 

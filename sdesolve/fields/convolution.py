@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from sdekernels.layers import mixing, winograd
+from sdekernels import mixing, winograd
 
 from .dispatch import CHANNEL_MULTIPLE, field_kernels_apply, run_kernel
 

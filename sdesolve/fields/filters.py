@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from sdekernels.layers import filters as kernel
+from sdekernels import filters as kernel
 
 from .dispatch import kernels_apply, run_kernel
 

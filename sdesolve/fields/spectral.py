@@ -5,7 +5,7 @@ import functools
 import torch
 from torch import Tensor
 
-from sdekernels.layers import products
+from sdekernels import products
 
 from .dispatch import kernels_apply, run_kernel
 

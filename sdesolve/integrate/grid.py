@@ -15,8 +15,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from sdekernels.programs.events import Events
-from sdekernels.runtime.backends import table
+from sdekernels import Events, table
 
 from ..noise.seeds import BACKWARDS, COUNTER_LIMIT
 

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from sdekernels.programs.walk import normals
+from sdekernels import normals
 
 from ..noise.seeds import BACKWARDS, SIDE, make_keys
 from ..schemes.equation import Step

@@ -11,8 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sdekernels.ir.derivatives import reads
-from sdekernels.runtime.backends import DTYPES
+from sdekernels import DTYPES, reads
 
 from ..equations.coefficients import Coefficients, matvec
 from ..equations.derivatives import probe_dependence

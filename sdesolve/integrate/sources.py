@@ -15,9 +15,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from sdekernels.programs.layout import Keys
-from sdekernels.programs.walk import normals, walk
-from sdekernels.runtime.backends import table
+from sdekernels import Keys, normals, table, walk
 
 from ..noise.bridge import bridge_terms
 from ..noise.seeds import SIDE

@@ -12,8 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sdekernels.programs.tree import Tree
-from sdekernels.programs.walk import normals
+from sdekernels import Tree, normals
 
 from ..checks import check_memory, working_dtype
 from ..equations.sde import check_choice

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from sdekernels.programs.walk import walk
+from sdekernels import walk
 
 from ..checks import Times, check_backend, check_memory, read_times, working_dtype
 from .seeds import BACKWARDS, Seed, check_counter, make_keys, noise_place, resolve, time_bits

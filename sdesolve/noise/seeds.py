@@ -15,8 +15,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import torch
 
-from sdekernels.programs.layout import MAX_SIZE, Keys
-from sdekernels.runtime.backends import backend_for
+from sdekernels import MAX_SIZE, Keys, backend_for
 
 Seed: TypeAlias = int | Sequence[int] | np.ndarray | torch.Tensor | None
 

@@ -5,8 +5,7 @@ from __future__ import annotations
 import functools
 from typing import NamedTuple
 
-from sdekernels.ir.graph import Node, rewrite, slot
-from sdekernels.programs.events import CLOCK
+from sdekernels import CLOCK, Node, rewrite, slot
 
 from . import Scheme
 from .equation import Equation, Form, Step

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
-from sdekernels.runtime.backends import DTYPES, backend_for
+from sdekernels import DTYPES, backend_for
 
 from ..integrate.problem import Problem, transformed
 from ..integrate.request import Request

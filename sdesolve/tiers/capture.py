@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sdekernels.runtime.verify import agree
+from sdekernels import agree
 
 from ..tracing.picture import Picture, Unreplayable
 from ..tracing.watch import Watch

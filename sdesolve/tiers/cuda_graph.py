@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from sdekernels.programs.events import Events
+from sdekernels import Events
 
 from ..integrate.grid import Segment
 from ..integrate.problem import Problem

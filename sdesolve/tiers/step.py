@@ -11,11 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from sdekernels.ir.evaluate import evaluator
-from sdekernels.ir.graph import Node, slots
-from sdekernels.programs.events import Events
-from sdekernels.programs.step import Place, Pointwise
-from sdekernels.runtime.backends import DTYPES, table
+from sdekernels import DTYPES, Events, Node, Place, Pointwise, evaluator, slots, table
 
 from ..equations.coefficients import matvec
 from ..integrate.grid import Segment

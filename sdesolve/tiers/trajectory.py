@@ -11,11 +11,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sdekernels.ir.graph import Node, bind, concat, dense, ordered, slot, widen
-from sdekernels.programs.events import CLOCK
-from sdekernels.programs.launch import Run, gradient_inputs, solve
-from sdekernels.programs.trajectory import Trajectory
-from sdekernels.runtime.verify import agree
+from sdekernels import (
+    CLOCK,
+    Node,
+    Run,
+    Trajectory,
+    agree,
+    bind,
+    concat,
+    dense,
+    gradient_inputs,
+    ordered,
+    slot,
+    solve,
+    widen,
+)
 
 from ..integrate.grid import Grid, Segment
 from ..integrate.problem import Problem

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from sdekernels.ir.graph import Node, concat, const, gather, slot, widen
+from sdekernels import Node, concat, const, gather, slot, widen
 
 MAX_WIDTH = 4096
 """Most numbers in one member's share of a tensor."""

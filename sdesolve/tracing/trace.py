@@ -9,8 +9,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from sdekernels.ir.graph import Node
-from sdekernels.runtime.backends import DTYPES
+from sdekernels import DTYPES, Node
 
 from .record import Tape
 from .repeatable import Functions, Recording, record

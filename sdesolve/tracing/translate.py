@@ -9,8 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sdekernels.ir.graph import Node, slot, widen
-from sdekernels.runtime.backends import DTYPES
+from sdekernels import DTYPES, Node, slot, widen
 
 from .record import Call, Ref, Tape
 from .rules import RULES

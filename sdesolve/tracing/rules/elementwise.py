@@ -9,9 +9,7 @@ from typing import Any
 
 import torch
 
-from sdekernels.ir.derivatives import jvp
-from sdekernels.ir.functions import FUNCTIONS, call, sqrt
-from sdekernels.ir.graph import Node, apply, at_least, at_most, surrogate, where, widen
+from sdekernels import FUNCTIONS, Node, apply, at_least, at_most, call, jvp, sqrt, surrogate, where, widen
 
 from ..symbols import Constant, Context, Symbol, Unfusable
 from .table import rule

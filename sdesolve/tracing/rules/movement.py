@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from sdekernels.ir.graph import const, gather, widen
+from sdekernels import const, gather, widen
 
 from ..symbols import Context, Shape, Symbol, Unfusable, coupled, own_shape
 from .table import rule

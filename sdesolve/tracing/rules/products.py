@@ -6,7 +6,7 @@ import math
 import operator
 from typing import Any
 
-from sdekernels.ir.graph import Node, concat, dense
+from sdekernels import Node, concat, dense
 
 from ..symbols import Constant, Context, Symbol, Unfusable, coupled, own_shape
 from .reductions import total

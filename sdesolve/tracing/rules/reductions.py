@@ -11,8 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from sdekernels.ir.functions import call, sqrt
-from sdekernels.ir.graph import Node, at_least, concat, reduce, surrogate, where
+from sdekernels import Node, at_least, call, concat, reduce, sqrt, surrogate, where
 
 from ..symbols import Constant, Context, Symbol, Unfusable, coupled
 from .elementwise import maximum, minimum
