@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from sdecast.data.sqg import SQG
+from sdecast.sqg.solver import SQG
 from sdesolve import fields
 
 

@@ -9,13 +9,14 @@ import torch
 from torch.nn import functional
 
 import sdecast
+from sdecast.config.presets import configure
 from sdecast.data.layout import Layout
-from sdecast.data.simulation import CPU_BATCH
-from sdecast.data.sqg import SQG, Physics
+from sdecast.data.sqg import Physics
 from sdecast.nets.build import build
 from sdecast.nets.fast import has_bfloat16
 from sdecast.nets.stepping import Stepping
-from sdecast.presets import configure
+from sdecast.sqg.simulation import CPU_BATCH
+from sdecast.sqg.solver import SQG
 from sdecast.training.losses import Batch, matching_loss
 from sdecast.verification.scores import fair_crps
 from sdesolve import matching

@@ -15,7 +15,7 @@ import numpy as np
 import xarray as xr
 
 import sdecast
-from sdecast.files import new_file, write_dataset
+from sdecast.storage.files import new_file, write_dataset
 from sdecast.verification.published import TABLES
 
 PAPER = {"preset": "paper-small"}

@@ -8,18 +8,18 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .config import Config, Network
+    from .config.settings import Config, Network
     from .data.preparation import prepare_data
-    from .data.simulation import simulate_sqg
     from .data.sources import open_data
-    from .folder import load, save
     from .forecasting.writing import write_forecast
-    from .model import Model
+    from .model.folder import load, save
+    from .model.model import Model
+    from .report.tables import score_table
+    from .report.writing import write_report
+    from .sqg.simulation import simulate_sqg
     from .training.fit import fit
     from .verification.evaluation import score
-    from .verification.report import write_report
     from .verification.spectra import power_spectrum
-    from .verification.tables import score_table
 
 __all__ = [
     "Config",
@@ -40,19 +40,19 @@ __all__ = [
 
 # Names are imported on first use, so that a command's --help does not wait for torch.
 _MODULES = {
-    "Config": "config",
-    "Network": "config",
-    "simulate_sqg": "data.simulation",
+    "Config": "config.settings",
+    "Network": "config.settings",
+    "simulate_sqg": "sqg.simulation",
     "open_data": "data.sources",
     "prepare_data": "data.preparation",
-    "load": "folder",
-    "save": "folder",
-    "Model": "model",
+    "load": "model.folder",
+    "save": "model.folder",
+    "Model": "model.model",
     "write_forecast": "forecasting.writing",
     "fit": "training.fit",
     "score": "verification.evaluation",
-    "score_table": "verification.tables",
-    "write_report": "verification.report",
+    "score_table": "report.tables",
+    "write_report": "report.writing",
     "power_spectrum": "verification.spectra",
 }
 

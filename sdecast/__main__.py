@@ -4,7 +4,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from . import evaluate, forecast, prepare, simulate, train
+from .commands import evaluate, forecast, prepare, simulate, train
 
 COMMANDS = {"prepare": prepare, "train": train, "forecast": forecast, "evaluate": evaluate, "simulate": simulate}
 

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from ..times import show_span, show_time
+from ..config.times import show_span, show_time
 from .grid import find_name, horizontal_dims
 from .lazy import as_slice
 

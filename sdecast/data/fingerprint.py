@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import xarray as xr
 
-from ..times import parse_time, show_time
+from ..config.times import parse_time, show_time
 from .axes import at_times, spread_evenly, times_of
 from .layout import Layout
 

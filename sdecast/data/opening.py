@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from ..files import ZARR_MARKERS
+from ..storage.files import ZARR_MARKERS
 from . import store
 from .lazy import Indices, as_slice, block, lazy, stretches
 from .names import identify

@@ -17,11 +17,11 @@ import numpy as np
 import xarray as xr
 from tqdm import tqdm
 
-from ..chunks import Array, Store, create_zarr
-from ..files import ZARR_MARKERS, check_output, check_room, move_into_place, new_file
-from ..sizes import require_memory
-from ..tiles import Tiling
-from ..times import Duration, Time, parse_time, show_span
+from ..config.times import Duration, Time, parse_time, show_span
+from ..storage.chunks import Array, Store, create_zarr
+from ..storage.files import ZARR_MARKERS, check_output, check_room, move_into_place, new_file
+from ..storage.sizes import require_memory
+from ..storage.tiles import Tiling
 from .axes import RUNS, at_times, fields_of, times_of
 from .grid import Grid
 from .layout import Layout

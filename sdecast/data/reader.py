@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 import xarray as xr
 
-from ..sizes import require_memory
-from ..times import show_span, show_time
+from ..config.times import show_span, show_time
+from ..storage.sizes import require_memory
 from .axes import RUNS, time_name, times_of
 from .grid import Grid
 from .lazy import as_slice, block, merge_versions

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from ..checks import check_number
+from ..config.checks import check_number
 from .grid import TOLERANCE, Grid
 
 FINEST = 0.01  # degrees

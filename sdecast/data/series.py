@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from ..times import Time, commonest_step, parse_time, show_duration, show_span, show_time
+from ..config.times import Time, commonest_step, parse_time, show_duration, show_span, show_time
 from .axes import RUNS, at_times, fields_of, spread_evenly, time_name
 from .fingerprint import fingerprint
 from .layout import Layout

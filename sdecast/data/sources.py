@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 import xarray as xr
 
-from ..times import Duration, commonest_step, parse_duration, show_duration
+from ..config.times import Duration, commonest_step, parse_duration, show_duration
 from .axes import TIME, fields_of, time_name, times_of
 from .grid import Grid, find_name, horizontal_dims
 from .lazy import Indices, as_slice, block, lazy, merge_versions

@@ -10,13 +10,13 @@ import numpy as np
 import torch
 import xarray as xr
 
+from ..config.times import Duration, Time, parse_duration, parse_time, show_duration, show_span, show_time
 from ..data.axes import RUNS, at_times, time_name, times_of
-from ..sizes import require_memory
-from ..times import Duration, Time, parse_duration, parse_time, show_duration, show_span, show_time
+from ..storage.sizes import require_memory
 from .ensemble import batch_size
 
 if TYPE_CHECKING:
-    from ..model import Model
+    from ..model.model import Model
 
 
 def interpolate(

@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from ..chunks import Array, Store
-from ..tiles import Box, Tiling, indices, sizes
+from ..storage.chunks import Array, Store
+from ..storage.tiles import Box, Tiling, indices, sizes
 from .ensemble import progress_bar, stream_batch
 from .journal import Journal
 from .request import DIMS, Request

@@ -18,7 +18,7 @@ from typing import Any
 
 import filelock
 
-from ..files import flush, new_file
+from ..storage.files import flush, new_file
 
 VERSION = 1
 LOCK, REQUEST = "sdecast.lock", "request.json"

@@ -11,16 +11,16 @@ import numpy as np
 import torch
 import xarray as xr
 
-from ..checks import check_count, check_seed
+from ..config.checks import check_count, check_seed
+from ..config.times import Duration, show_time
 from ..data.axes import times_of
 from ..data.grid import LATITUDE, LONGITUDE
 from ..nets.stepping import Stepping
-from ..times import Duration, show_time
 from .ensemble import Start, check_steps
 from .schedule import parse_leads
 
 if TYPE_CHECKING:
-    from ..model import Model
+    from ..model.model import Model
 
 DIMS = ("trajectory", "time", "number", "prediction_timedelta")
 _AXES = {

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ..times import Duration, parse_duration, parse_time, show_span
+from ..config.times import Duration, parse_duration, parse_time, show_span
 
 MOST_LEADS = 100_000
 MOST_INITS = 1_000_000

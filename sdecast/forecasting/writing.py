@@ -9,12 +9,12 @@ from typing import Any
 
 import xarray as xr
 
-from .. import ranks
-from ..chunks import create_netcdf, create_zarr
-from ..files import check_dataset_output, check_room, move_into_place
-from ..model import Model
-from ..tiles import Tiling
-from ..times import Duration
+from ..config.times import Duration
+from ..model.model import Model
+from ..storage import ranks
+from ..storage.chunks import create_netcdf, create_zarr
+from ..storage.files import check_dataset_output, check_room, move_into_place
+from ..storage.tiles import Tiling
 from .ensemble import batch_size
 from .job import Job
 from .journal import Journal

@@ -2,7 +2,7 @@
 
 import torch
 
-from ..config import Config
+from ..config.settings import Config
 from ..data.layout import Layout
 from .dynamics import Dynamics
 from .flow import Flow

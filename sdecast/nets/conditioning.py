@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ..config.times import HOUR, YEAR_DAYS
 from ..data.grid import Grid
-from ..times import HOUR, YEAR_DAYS
 
 YEAR_HOURS = 24 * YEAR_DAYS
 SEASONS = 365

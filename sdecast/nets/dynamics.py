@@ -10,7 +10,7 @@ from torch import Tensor
 import sdesolve
 from sdesolve import matching
 
-from ..config import Config
+from ..config.settings import Config
 from ..data.layout import Layout
 from .forecaster import Forecaster, without_noise
 from .mirror import Mirror

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from ..checks import check_choice
+from ..config.checks import check_choice
 
 PRECISIONS = "float32", "bfloat16"
 

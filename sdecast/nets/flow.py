@@ -9,7 +9,7 @@ from torch import Tensor
 
 import sdesolve
 
-from ..config import Config
+from ..config.settings import Config
 from ..data.layout import Layout
 from .forecaster import Forecaster, without_noise
 from .networks import Conditioned

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 import sdesolve
 
-from ..config import Config
+from ..config.settings import Config
 from ..data.layout import Layout
 from .conditioning import Conditioning, clock_of
 from .noise import CALIBRATED

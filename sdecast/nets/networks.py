@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from ..config import Network
+from ..config.settings import Network
 from .fast import run
 from .paper import PaperUNet
 from .unet import UNet

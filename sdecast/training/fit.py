@@ -12,23 +12,23 @@ import torch
 import xarray as xr
 from tqdm import tqdm
 
-from .. import ranks
-from ..checks import pick_device
-from ..config import Config
+from ..config.checks import pick_device
+from ..config.presets import configure
+from ..config.settings import Config
+from ..config.times import HOUR, show_duration, show_span, show_time
 from ..data.axes import spread_evenly, times_of
 from ..data.layout import Layout
 from ..data.opening import Paths
 from ..data.series import Series, Split, statistics
 from ..data.static import read_static, static_of
-from ..model import Model
+from ..model.model import Model
 from ..nets.build import build
 from ..nets.dynamics import Dynamics
 from ..nets.fast import has_bfloat16
 from ..nets.forecaster import Forecaster
 from ..nets.stepping import Stepping
-from ..presets import configure
-from ..sizes import require_memory
-from ..times import HOUR, show_duration, show_span, show_time
+from ..storage import ranks
+from ..storage.sizes import require_memory
 from . import checkpoint
 from .calibration import calibrate
 from .loop import Trainer

@@ -13,13 +13,13 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from .. import ranks
+from ..config.times import show_duration
 from ..data.axes import spread_evenly
 from ..data.series import Series
-from ..model import Model
+from ..model.model import Model
 from ..nets.dynamics import Dynamics
 from ..nets.stepping import EVALUATIONS, Stepping
-from ..times import show_duration
+from ..storage import ranks
 from . import checkpoint, schedule
 from .losses import Batch
 from .optimisers import optimisers_for

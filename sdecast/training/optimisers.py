@@ -9,7 +9,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, nn
 
-from ..config import Config
+from ..config.settings import Config
 
 NEWTON_SCHULZ = 3.4445, -4.775, 2.0315
 BETAS = 0.9, 0.99

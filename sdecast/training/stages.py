@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from .. import ranks
-from ..config import Config
+from ..config.settings import Config
+from ..config.times import show_duration
 from ..data.series import Series
-from ..times import show_duration
+from ..storage import ranks
 from .losses import MEMBERS, crps_loss, flow_loss, matching_loss
 
 SOLVE_COST = 8  # of a step through the solver over one interval, in matching steps; it only divides a total of steps

@@ -6,12 +6,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .. import ranks
-from ..model import Model
+from ..model.model import Model
 from ..nets.dynamics import Dynamics
 from ..nets.fast import has_bfloat16
 from ..nets.forecaster import Forecaster
 from ..nets.stepping import EVALUATIONS, Stepping
+from ..storage import ranks
 from .validation import Validation
 
 SOLVER_SHARE = 0.1  # of the forecast's error, which the solver's own may reach in training

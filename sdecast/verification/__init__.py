@@ -1,1 +1,1 @@
-"""Scores, baselines and reports."""
+"""Scores and baselines."""

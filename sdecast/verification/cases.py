@@ -7,11 +7,11 @@ from itertools import groupby
 import numpy as np
 import xarray as xr
 
+from ..config.times import HOUR, Duration, Time, parse_time, show_duration, show_span, show_time
 from ..data.axes import spread_evenly, times_of
 from ..data.fingerprint import overlap
 from ..forecasting.schedule import parse_leads
-from ..model import Model
-from ..times import HOUR, Duration, Time, parse_time, show_duration, show_span, show_time
+from ..model.model import Model
 
 USUAL_LEADS = np.array([1, 3, 6, 12, 24, 48, 72]) * HOUR
 PERIODS = ("test", "validation")

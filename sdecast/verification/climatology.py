@@ -8,10 +8,10 @@ import torch
 import xarray as xr
 from torch import Tensor
 
+from ..config.times import DAY, YEAR_DAYS, show_time
 from ..data.axes import spread_evenly, times_of
 from ..data.layout import Layout
 from ..data.series import Series
-from ..times import DAY, YEAR_DAYS, show_time
 
 SEASON_STEP_DAYS, SEASON_DAYS = 14, 15
 LEAST_STATES, USUAL_STATES, MOST_STATES = 8, 30, 60

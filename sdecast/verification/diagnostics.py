@@ -8,13 +8,13 @@ import torch
 import xarray as xr
 from torch import Tensor
 
-from .. import ranks
+from ..config.times import HOUR
 from ..data.axes import spread_evenly, time_name, times_of
 from ..data.layout import Layout, Variable
 from ..data.series import Series
 from ..data.units import same_units
-from ..model import Model
-from ..times import HOUR
+from ..model.model import Model
+from ..storage import ranks
 from .cases import Cases
 from .channels import pooling
 from .scores import area_mean

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from .. import ranks
-from ..checks import check_choice, check_count
+from ..config.checks import check_choice, check_count
+from ..config.times import HOUR, Duration, Time, show_span
 from ..data.axes import LEAD
-from ..model import Model
-from ..sizes import require_memory
-from ..times import HOUR, Duration, Time, show_span
+from ..model.model import Model
+from ..storage import ranks
+from ..storage.sizes import require_memory
 from .cases import PERIODS, Leads
 from .channels import coordinates
 from .diagnostics import Diagnostics

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..config.times import show_time
 from ..data.grid import Grid
-from ..times import show_time
 from .cases import Cases
 from .tally import Tally
 

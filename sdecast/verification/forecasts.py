@@ -11,16 +11,16 @@ import torch
 import xarray as xr
 from torch import Tensor
 
-from ..checks import check_count, check_seed
+from ..config.checks import check_count, check_seed
+from ..config.times import HOUR, Time, parse_time, show_duration, show_span, show_time
 from ..data.axes import LEAD, at_times, fields_of, times_of
 from ..data.grid import find_name
 from ..data.layout import Layout
 from ..data.names import identify, locate
 from ..data.opening import LEADS
 from ..forecasting.ensemble import batch_size, check_steps, stream_ensembles
-from ..model import Model
+from ..model.model import Model
 from ..nets.stepping import Stepping
-from ..times import HOUR, Time, parse_time, show_duration, show_span, show_time
 from .cases import Cases, Leads, model_cases, seen_in_training, verifiable_leads, within
 from .climatology import Climatology
 

@@ -7,9 +7,9 @@ import xarray as xr
 
 from ..data.opening import expand, open_file
 from ..data.sources import open_data
-from ..files import ZARR_MARKERS
-from ..folder import load
-from ..model import Model
+from ..model.folder import load
+from ..model.model import Model
+from ..storage.files import ZARR_MARKERS
 from .diagnostics import TENDENCY
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ..times import DAY
+from ..config.times import DAY
 
 LEVEL = 0.95
 MOST_BLOCKS = 24

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from .. import ranks
 from ..data.axes import LEAD
 from ..data.series import Series
+from ..storage import ranks
 from .cases import Cases
 from .channels import pooling
 from .example import Example

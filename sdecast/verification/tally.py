@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from .. import ranks
+from ..storage import ranks
 
 
 @dataclass

@@ -11,9 +11,9 @@ import pytest
 import xarray as xr
 
 import sdecast
-from sdecast import cli
 from sdecast.__main__ import COMMANDS, main
-from sdecast.files import check_output, write_dataset
+from sdecast.commands import cli
+from sdecast.storage.files import check_output, write_dataset
 
 
 def run(line):

@@ -9,7 +9,7 @@ import torch
 import xarray as xr
 
 import sdecast
-from sdecast.verification.page import render
+from sdecast.report.page import render
 
 from .conftest import TINY, make_weather
 

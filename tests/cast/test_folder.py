@@ -5,7 +5,7 @@ import pytest
 import xarray as xr
 
 import sdecast
-from sdecast.folder import PACKAGED
+from sdecast.model.folder import PACKAGED
 
 
 @pytest.mark.parametrize(

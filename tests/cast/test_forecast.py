@@ -9,7 +9,7 @@ import sdesolve
 from sdecast.forecasting import ensemble
 from sdecast.forecasting.schedule import parse_inits, parse_leads
 from sdecast.nets.stepping import Stepping
-from sdecast.tiles import Tiling
+from sdecast.storage.tiles import Tiling
 
 ROUNDING = {"rtol": 1e-6, "atol": 0}
 

@@ -13,9 +13,9 @@ import pytest
 import xarray as xr
 
 import sdecast
-from sdecast.chunks import Store
 from sdecast.forecasting import ensemble, job
 from sdecast.forecasting.journal import Journal
+from sdecast.storage.chunks import Store
 
 EVERYTHING = {"keep": "members,mean,spread", "above": {"t850": [275, 270]}, "below": {"z500": 54_000}}
 ROUNDING = {"rtol": 1e-6, "atol": 0}

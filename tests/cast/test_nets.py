@@ -9,6 +9,7 @@ from torch.testing import assert_close
 
 import sdecast
 import sdesolve
+from sdecast.config.presets import configure
 from sdecast.data.grid import Grid
 from sdecast.data.layout import Layout, Variable
 from sdecast.nets import modes as modes_module
@@ -17,7 +18,6 @@ from sdecast.nets.conditioning import Conditioning, clock_of
 from sdecast.nets.modes import Modes
 from sdecast.nets.noise import Noise
 from sdecast.nets.torus import SPEED_UNIT, TorusTransport
-from sdecast.presets import configure
 
 GLOBE = Grid(tuple(np.arange(-87.1875, 90, 5.625)), tuple(np.arange(64) * 5.625), True, (False, True))
 POLES = Grid(tuple(np.linspace(-90, 90, 7)), tuple(np.arange(12) * 30.0), True, (False, True))

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import sdecast
-from sdecast import prepare
+from sdecast.commands import prepare
 from sdecast.data.grid import Grid
 from sdecast.data.layout import Layout
 from sdecast.data.reader import Reader

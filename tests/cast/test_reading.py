@@ -7,13 +7,13 @@ import pytest
 import xarray as xr
 
 import sdecast
+from sdecast.config.times import HOUR, parse_duration, parse_time
 from sdecast.data.grid import Grid
 from sdecast.data.layout import Layout
 from sdecast.data.names import identify
 from sdecast.data.opening import open_file
 from sdecast.data.static import read_static, static_of
 from sdecast.data.units import conversion, same_units
-from sdecast.times import HOUR, parse_duration, parse_time
 from tests.cast import trees
 
 

@@ -16,7 +16,7 @@ import pytest
 import xarray as xr
 
 import sdecast
-from sdecast import evaluate
+from sdecast.commands import evaluate
 from sdecast.data.layout import Layout
 from sdecast.verification.inputs import open_inputs
 from sdecast.verification.published import TABLES, published_tables

@@ -9,11 +9,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import sdecast
+from sdecast.config.times import HOUR
 from sdecast.data.axes import spread_evenly, times_of
 from sdecast.data.fingerprint import overlap
 from sdecast.data.layout import Layout
 from sdecast.data.series import Series, Split, statistics
-from sdecast.times import HOUR
 from tests.cast import trees
 
 HOURLY = trees.era5((2018,), 16, resolution=45)

@@ -7,7 +7,8 @@ import xarray as xr
 
 import sdecast
 from sdecast.__main__ import main
-from sdecast.data.sqg import SQG, Physics
+from sdecast.data.sqg import Physics
+from sdecast.sqg.solver import SQG
 
 CONSERVATIVE = Physics(size=16, relaxation_time=np.inf, hyperdiffusion_time=np.inf)
 

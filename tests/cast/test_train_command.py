@@ -9,8 +9,8 @@ import pytest
 import xarray as xr
 
 import sdecast
-from sdecast import train
 from sdecast.__main__ import main
+from sdecast.commands import train
 from sdecast.training import loop
 from tests.cast import trees
 

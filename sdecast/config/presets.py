@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from .checks import check_choice
-from .config import Config
+from .settings import Config
 
 _PAPER_METHOD = {
     "transport": False,

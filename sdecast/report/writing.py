@@ -5,7 +5,7 @@ from pathlib import Path
 
 import xarray as xr
 
-from ..files import check_output, new_files
+from ..storage.files import check_output, new_files
 from .tables import write_csv
 
 NETCDF, TABLE, PICTURE, PAGE = "scores.nc", "scores.csv", "forecast.png", "report.html"

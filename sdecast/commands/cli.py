@@ -101,7 +101,7 @@ def parse(parser: Parser, argv: Sequence[str] | None) -> dict[str, Any]:
 def _ranks_joined() -> AbstractContextManager[None]:
     if "WORLD_SIZE" not in os.environ:
         return nullcontext()
-    from .ranks import joined
+    from ..storage.ranks import joined
 
     return joined()
 

@@ -11,22 +11,22 @@ import numpy as np
 import safetensors.torch
 import torch
 
-from .checks import pick_device
-from .config import Config
-from .data.layout import Layout
-from .data.series import Split
-from .files import check_output, new_files
+from ..config.checks import pick_device
+from ..config.settings import Config
+from ..config.times import HOUR, parse_time, show_time
+from ..data.layout import Layout
+from ..data.series import Split
+from ..nets.build import build
+from ..nets.dynamics import Dynamics
+from ..nets.fast import has_bfloat16
+from ..nets.stepping import Stepping
+from ..storage.files import check_output, new_files
+from ..training import checkpoint
 from .model import Model
-from .nets.build import build
-from .nets.dynamics import Dynamics
-from .nets.fast import has_bfloat16
-from .nets.stepping import Stepping
-from .times import HOUR, parse_time, show_time
-from .training import checkpoint
 
 FORMAT, VERSION = "sdecast-model", 2
 DESCRIPTION, WEIGHTS = "model.json", "weights.safetensors"
-PACKAGED = Path(__file__).parent / "models"
+PACKAGED = Path(__file__).parents[1] / "models"
 
 
 def check_model_output(folder: Path, overwrite: bool) -> None:

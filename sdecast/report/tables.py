@@ -7,10 +7,10 @@ from pathlib import Path
 import numpy as np
 import xarray as xr
 
-from ..checks import check_choice
+from ..config.checks import check_choice
+from ..config.times import HOUR, show_duration, show_span
 from ..data.axes import LEAD
-from ..times import HOUR, show_duration, show_span
-from .scores import CONVENTIONS, METRICS
+from ..verification.scores import CONVENTIONS, METRICS
 
 
 def summary(scores: xr.Dataset) -> str:

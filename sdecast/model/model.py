@@ -10,17 +10,17 @@ import numpy as np
 import torch
 import xarray as xr
 
-from .config import Config
-from .data.axes import times_of
-from .data.layout import Layout
-from .data.series import Split
-from .forecasting.between import interpolate
-from .forecasting.ensemble import Start, climate_spread, run_ensembles
-from .forecasting.request import Request
-from .nets.forecaster import Forecaster
-from .nets.stepping import Stepping
-from .sizes import require_memory
-from .times import HOUR, Duration, Time, parse_duration, show_time
+from ..config.settings import Config
+from ..config.times import HOUR, Duration, Time, parse_duration, show_time
+from ..data.axes import times_of
+from ..data.layout import Layout
+from ..data.series import Split
+from ..forecasting.between import interpolate
+from ..forecasting.ensemble import Start, climate_spread, run_ensembles
+from ..forecasting.request import Request
+from ..nets.forecaster import Forecaster
+from ..nets.stepping import Stepping
+from ..storage.sizes import require_memory
 
 IMPLAUSIBLE = 8  # standard deviations from the training climate, as a root mean square over the grid
 

@@ -6,11 +6,11 @@ import matplotlib
 import xarray as xr
 from matplotlib.figure import Figure, SubFigure
 
+from ..config.times import HOUR, show_duration
 from ..data.axes import LEAD
-from ..times import HOUR, show_duration
+from ..verification.scores import METRICS
 from .charts import Scale
 from .page import STYLES, map_aspect
-from .scores import METRICS
 from .tables import table_columns
 
 WIDTH, MAP_WIDTH, CURVES_HEIGHT = 12, 2.4, 3  # inches

@@ -8,10 +8,11 @@ import torch
 import xarray as xr
 from tqdm import tqdm
 
-from ..checks import check_count, check_number, check_seed, pick_device
-from ..sizes import require_memory
-from ..times import Duration, parse_duration
-from .sqg import DAY, SQG, Physics
+from ..config.checks import check_count, check_number, check_seed, pick_device
+from ..config.times import Duration, parse_duration
+from ..data.sqg import DAY, Physics
+from ..storage.sizes import require_memory
+from .solver import SQG
 
 START = np.datetime64("2000-01-01", "ns")
 ONSET_DAYS = 20  # the jet's first instability overshoots, and can blow up unless it is taken in half steps

@@ -8,13 +8,13 @@ import jinja2
 import numpy as np
 import xarray as xr
 
+from ..config.times import HOUR, show_duration
 from ..data.axes import LEAD
-from ..times import HOUR, show_duration
+from ..verification.example import showcase
+from ..verification.published import NOTES, TABLES
+from ..verification.scores import CONVENTIONS, METRICS
 from . import charts
 from .charts import Line, Scale
-from .example import showcase
-from .published import NOTES, TABLES
-from .scores import CONVENTIONS, METRICS
 from .tables import findings, summary, table_columns, title_of
 
 MOST_DRAWN = 12  # channels; the others get only their table

@@ -1,0 +1,89 @@
+"""Make an ensemble forecast at any lead times."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from . import cli
+
+
+def forecast(
+    model: str,
+    data: list[str],
+    init: list[str] | None,
+    out: Path,
+    device: str,
+    above: list[str] | None,
+    below: list[str] | None,
+    **settings: Any,
+) -> None:
+    settings |= {"above": _thresholds("--above", above), "below": _thresholds("--below", below)}
+
+    from ..config.times import show_span
+    from ..data.axes import at_times, times_of
+    from ..data.opening import expand
+    from ..data.sources import open_data
+    from ..forecasting.schedule import parse_inits
+    from ..forecasting.writing import write_forecast
+    from ..model.folder import load
+    from ..storage import ranks
+    from ..storage.files import check_dataset_output
+
+    check_dataset_output(out, settings["overwrite"] or settings["resume"])
+    loaded = load(model, device)
+    files = [file for path in data for file in expand(path, loaded.layout.names) if isinstance(file, Path)]
+    if out.exists() and any(out.samefile(file) for file in files):
+        raise ValueError(f"{out} is one of the --data files. Choose another name for the forecast.")
+    dataset = open_data(data, loaded.layout.names, keep_names=True)
+    available = times_of(dataset)
+    times = parse_inits(init, available) if init else available[[available.argmax()]]
+    write_forecast(loaded, at_times(dataset, times), out, **settings, progress=True)
+    if ranks.rank() == 0:
+        print(f"Wrote {out}: {settings['members']} members from {show_span(times)}")
+
+
+def _thresholds(flag: str, texts: list[str] | None) -> dict[str, list[float]]:
+    thresholds: dict[str, list[float]] = {}
+    for text in texts or ():
+        name, _, numbers = text.rpartition("=")
+        try:
+            if not name:
+                raise ValueError
+            thresholds.setdefault(name.strip(), []).extend(map(float, numbers.split(",")))
+        except ValueError:
+            raise ValueError(f"{flag} is {text!r}, but must be a variable and numbers, as in t2m=300,305.") from None
+    return thresholds
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    thresholds = {"type": str, "nargs": "+", "metavar": "NAME=X,..."}
+    flags: cli.Flags = {
+        "model": {},
+        "--data": {"required": True},
+        "--init": {
+            "type": str,
+            "nargs": "+",
+            "metavar": "TIME",
+            "help": "Initial times, or ranges such as 2021-05-01..2021-05-09/12h. By default, the data's last time.",
+        },
+        "--leads": {"default": "6h,12h,1d,2d,3d"},
+        "--members": {"default": 24},
+        "--out": {"required": True},
+        "--keep": {
+            "type": str,
+            "nargs": "*",
+            "default": ["members"],
+            "metavar": "WHAT",
+            "help": "Any of members, mean and spread.",
+        },
+        "--above": thresholds | {"help": "Also write the probability of a value above these, in the data's units."},
+        "--below": thresholds | {"help": "The same for a value below these."},
+        "--method": {},
+        "--dt": {},
+        "--seed": {},
+        "--device": {},
+        "--overwrite": {},
+        "--resume": {"action": "store_true", "help": "Go on from where the same forecast stopped."},
+        "--config": {},
+    }
+    cli.run(cli.new_parser("forecast", __doc__, flags), forecast, argv)
