@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..equations.derivatives import Tensors, with_rates
 from .checks import field, pair, require, require_finite
 from .correlation import Correlation
-from .derivatives import Tensors, with_rates
 from .posterior import Motion, Posterior
 from .times import Times, as_times, narrowed
 

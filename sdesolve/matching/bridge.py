@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..equations.derivatives import Tensors, with_rates
 from .affine import Gaussian
 from .checks import broadcasts, field, pair, require, require_finite, require_state, same_shape
-from .derivatives import Tensors, with_rates
 from .times import Times, column, require_within
 
 Corrections = Callable[[Tensor, Tensor, Tensor], tuple[Tensor | float, Tensor | float]]

@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
+from ..equations.derivatives import transposed
 from .checks import require, same_shape
-from .derivatives import transposed
 
 
 @dataclass(frozen=True)

@@ -5,9 +5,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from ..equations.derivatives import pull_back, recording, unit_vectors, watched, with_rates
+from ..equations.layers import PrimitiveLayers, require_sound_graph
 from .checks import require, require_finite, same_shape
-from .derivatives import pull_back, recording, unit_vectors, watched, with_rates
-from .layers import primitive_layers, require_sound_graph
 from .posterior import Motion, Posterior
 from .times import Times, narrowed
 
@@ -59,13 +59,13 @@ class Flow(Posterior):
 
     def _score(self, z: Tensor, t: Tensor) -> Tensor:
         eps = self._noise(z, t)
-        with recording("F"), primitive_layers():
+        with recording(), PrimitiveLayers():
             eps = watched(eps)
             z = self._sample(eps, t)
         return self._score_of_draw(eps, z, t)
 
     def _motion(self, eps: Tensor, t: Tensor) -> Motion:
-        with recording("F"):
+        with recording():
             eps = watched(eps)
             (z,), (velocity,) = with_rates("F", lambda t: (self._sample(eps, t),), t)
         motion = Motion(z, velocity, self._score_of_draw(eps, z, t))
@@ -74,13 +74,13 @@ class Flow(Posterior):
     def _score_of_draw(self, eps: Tensor, z: Tensor, t: Tensor) -> Tensor:
         """The score at z = F(eps, t), where z carries the graph from eps."""
         if self._log_det is None:
-            with recording("F"):
+            with recording():
                 jacobian = _jacobian(z, eps)
                 log_det = torch.linalg.slogdet(jacobian).logabsdet
             require(log_det.isfinite(), "F is not invertible: its Jacobian by eps is singular")
             slope = _slope_of_log_density(eps, log_det)
             return torch.linalg.solve(jacobian.mT, slope.reshape(len(eps), -1, 1)).reshape(eps.shape)
-        with recording("F"), primitive_layers():
+        with recording(), PrimitiveLayers():
             log_det = self._log_det(eps, narrowed(t, eps))
             z = watched(z)
             noise = self._noise(z, t)
@@ -96,12 +96,12 @@ def _jacobian(z: Tensor, eps: Tensor) -> Tensor:
     """dz/d eps for each member, (B, d, d)."""
     rows = []
     for unit in unit_vectors(z):
-        row = pull_back([z], eps, [unit])
+        row = pull_back([z], eps, [unit.expand_as(z)])
         if row is None:
             raise ValueError("F is not invertible: autograd finds no path from eps to its result.")
         rows.append(row.reshape(len(z), -1))
     jacobian = torch.stack(rows, dim=1)
-    require_sound_graph("F", jacobian)
+    require_sound_graph("F", [z], jacobian, 0)
     return jacobian
 
 

@@ -7,9 +7,9 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from ..equations.derivatives import unit_vectors
 from .bridge import Bridge
 from .checks import broadcasts, require, require_finite, require_layout
-from .derivatives import unit_vectors
 from .posterior import Posterior
 from .prior import Prior
 from .times import Times, require_within
@@ -154,7 +154,9 @@ def _random(sampler: Any, like: Tensor, generator: Generators) -> Tensor:
 
 def _probes(like: Tensor, exact: bool, generator: Generators) -> Iterable[Tensor]:
     """Every unit vector, or one vector of random signs."""
-    return unit_vectors(like) if exact else [(_random(torch.rand, like, generator) < 0.5).to(like.dtype) * 2 - 1]
+    if exact:
+        return (unit.expand_as(like) for unit in unit_vectors(like))
+    return [(_random(torch.rand, like, generator) < 0.5).to(like.dtype) * 2 - 1]
 
 
 def _is_exact(divergence: Divergence, like: Tensor) -> bool:

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..equations.derivatives import Tensors, linearise
 from .checks import pair, require_finite, same_shape
-from .derivatives import Tensors, linearise
 from .diffusion import diffusion_of
 from .times import column, narrowed
 

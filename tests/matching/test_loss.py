@@ -76,7 +76,8 @@ def test_a_generator_fixes_every_draw_and_leaves_the_global_one_alone(make_sde):
 
 
 @pytest.mark.parametrize("kind", ["polynomial", "function", "affine", "flow"])
-def test_no_grad_gives_the_same_values_without_a_graph(kind, make_sde, mixing):
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_without_gradients_the_values_are_the_same_and_have_no_graph(mode, kind, make_sde, mixing):
     w, x = torch.rand(4, 3, requires_grad=True), torch.randn(4, 3)
     posterior = {
         "polynomial": random_bridge((4, 3), noise_operator=mixing),
@@ -90,19 +91,10 @@ def test_no_grad_gives_the_same_values_without_a_graph(kind, make_sde, mixing):
         return matching.loss(sde, posterior, t=0.6, eps=eps), *matching.posterior_drift(sde, posterior, eps, 0.6)
 
     expected = results()
-    with torch.no_grad():
+    with mode():
         found = results()
     assert_close(found, expected)
     assert not any(part.requires_grad for part in found)
-
-
-def test_inference_mode_works_when_no_derivative_is_needed_and_is_refused_otherwise(make_sde):
-    bridge, draw = random_bridge(), {"t": 0.5, "eps": torch.randn(4, 2, 3)}
-    expected = matching.loss(make_sde(), bridge, **draw)
-    with torch.inference_mode():
-        assert_close(matching.loss(make_sde(additive=True), bridge, **draw), expected)
-        with pytest.raises(RuntimeError, match=r"derivative of g.*no_grad"):
-            matching.loss(make_sde(), bridge, **draw)
 
 
 def test_float32_stays_float32_under_autocast(make_sde):
