@@ -21,19 +21,18 @@ def forecast(
 
     from ..config.times import show_span
     from ..data.axes import at_times, times_of
-    from ..data.opening import expand
+    from ..data.opening import find_files
     from ..data.sources import open_data
     from ..forecasting.schedule import parse_inits
     from ..forecasting.writing import write_forecast
     from ..model.folder import load
     from ..storage import ranks
+    from ..storage.claim import protect_inputs
     from ..storage.files import check_dataset_output
 
     check_dataset_output(out, settings["overwrite"] or settings["resume"])
     loaded = load(model, device)
-    files = [file for path in data for file in expand(path, loaded.layout.names) if isinstance(file, Path)]
-    if out.exists() and any(out.samefile(file) for file in files):
-        raise ValueError(f"{out} is one of the --data files. Choose another name for the forecast.")
+    protect_inputs([out], [model, *find_files(data, loaded.layout.names)])
     dataset = open_data(data, loaded.layout.names, keep_names=True)
     available = times_of(dataset)
     times = parse_inits(init, available) if init else available[[available.argmax()]]

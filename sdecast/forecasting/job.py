@@ -5,17 +5,16 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import xarray as xr
 
-from ..storage.chunks import Array, Store
+from ..storage.chunks import Array
+from ..storage.journal import Journal
 from ..storage.tiles import Box, Tiling, indices, sizes
 from .ensemble import progress_bar, stream_batch
-from .journal import Journal
 from .request import DIMS, Request
 from .summary import Summary, merge
 
@@ -60,10 +59,6 @@ class Job:
         sample, (runs, times, _, leads) = self.request.sample, self.request.shape
         starts = runs * times + 2 * processes * math.prod(self.batches.tile[:2])
         return 8 * starts * leads * sum(self.summary.terms(field) * sample[field].size for field in self.tallied)
-
-    @cached_property
-    def store(self) -> Store:
-        return Store(self.journal.store)
 
     def solve(self, batches: Sequence[int], done: Sequence[range], progress: bool) -> None:
         """Solve and record these rising `batches`. Each extends the span that ends before it, if `done` has one."""
@@ -121,7 +116,7 @@ class Job:
             np.save(self._tally_file(self.journal.workplace(batch), field, slab), tally)
 
     def _write(self, name: str, box: Box, values: np.ndarray) -> None:
-        self.store.write(name, box[self._first_axis :], values[0] if self._first_axis else values)
+        self.journal.store.write(name, box[self._first_axis :], values[0] if self._first_axis else values)
 
     def _members(self, span: range) -> int:
         return self.batches[span[-1]][2].stop - self.batches[span[0]][2].start

@@ -20,6 +20,7 @@ from ..nets.build import build
 from ..nets.dynamics import Dynamics
 from ..nets.fast import has_bfloat16
 from ..nets.stepping import Stepping
+from ..storage.claim import claimed
 from ..storage.files import check_output, new_files
 from ..training import checkpoint
 from .model import Model
@@ -58,7 +59,8 @@ def save(model: Model, folder: str | PathLike[str], overwrite: bool = False) -> 
         "history": model.history,
         **asdict(model.layout),
     }
-    with new_files(folder) as staging:
+    with claimed(folder), new_files(folder) as staging:
+        check_model_output(folder, overwrite)
         (staging / WEIGHTS).write_bytes(weights)
         text = json.dumps(record, indent=1, allow_nan=False, default=lambda number: number.item())
         (staging / DESCRIPTION).write_text(text + "\n", encoding="utf-8")

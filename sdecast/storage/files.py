@@ -14,7 +14,8 @@ import xarray as xr
 from .sizes import gigabytes
 
 ZARR_MARKERS = ("zarr.json", ".zgroup")
-STAGING = ".partial-"
+SUFFIXES = (".nc", ".zarr")
+STAGING, LOCK = ".partial-", ".sdecast.lock"  # A kill can leave these behind.
 NEARLY_FULL = 2**24  # bytes
 
 
@@ -27,7 +28,7 @@ def check_output(path: Path, overwrite: bool, markers: tuple[str, ...] = (), siz
     if path.is_dir():
         if not markers:
             raise IsADirectoryError(f"{path} is a folder, but the output is a file. Give a file name.")
-        if all(entry.name.startswith(STAGING) for entry in path.iterdir()):  # A kill can leave these behind.
+        if all(entry.name.startswith((STAGING, LOCK)) for entry in path.iterdir()):
             overwrite = True
         elif not any((path / marker).is_file() for marker in markers):
             raise FileExistsError(f"{path} holds other files than an earlier output. Choose a new or empty folder.")
@@ -35,9 +36,15 @@ def check_output(path: Path, overwrite: bool, markers: tuple[str, ...] = (), siz
         raise NotADirectoryError(f"{path} is a file, but the output is a folder. Choose another name.")
     if path.exists() and not overwrite:
         raise FileExistsError(f"{path} already exists. Choose another name, or pass --overwrite to replace it.")
-    if not (parent := _existing_parent(path)).is_dir() or not os.access(parent, os.W_OK):
-        raise PermissionError(f"Cannot write {path}: {parent} is not a writable folder.")
+    check_writable(path, path)
     check_room(path, size, str(path))
+
+
+def check_writable(file: Path, out: Path) -> None:
+    """Refuse the output `out` if its `file` cannot be made."""
+    parent = _existing_parent(file)
+    if not parent.is_dir() or not os.access(parent, os.W_OK):
+        raise PermissionError(f"Cannot write {out}: {parent} is not a writable folder.")
 
 
 def _existing_parent(path: Path) -> Path:
@@ -122,7 +129,7 @@ def new_files(folder: Path) -> Iterator[Path]:
 
 
 def check_dataset_output(path: Path, overwrite: bool, size: float = 0) -> None:
-    if path.suffix not in (".nc", ".zarr"):
+    if path.suffix not in SUFFIXES:
         raise ValueError(f"The output's name must end in .nc (NetCDF) or .zarr, but is {path.name!r}.")
     check_output(path, overwrite, ZARR_MARKERS if path.suffix == ".zarr" else (), size)
 

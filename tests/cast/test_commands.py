@@ -186,7 +186,7 @@ def test_a_tilde_in_a_configuration_file_is_the_home_folder():
         ("absent --out f.nc", "not a model folder"),
         ("model --out f.csv", "must end in .nc"),
         ("model --out data.nc", "already exists"),
-        ("model --out data.nc --overwrite", "one of the --data files"),
+        ("model --out data.nc --overwrite", "would change data.nc, which is an input"),
         ("model --out data.nc/f.nc", "not a writable folder"),
         ("model --out f.nc --init 2021-01-01T05", "nearest time is 2021-01-01T06:00"),
         ("model --out f.nc --leads 6", "with a unit"),

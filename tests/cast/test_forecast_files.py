@@ -14,8 +14,8 @@ import xarray as xr
 
 import sdecast
 from sdecast.forecasting import ensemble, job
-from sdecast.forecasting.journal import Journal
 from sdecast.storage.chunks import Store
+from sdecast.storage.journal import Journal
 
 EVERYTHING = {"keep": "members,mean,spread", "above": {"t850": [275, 270]}, "below": {"z500": 54_000}}
 ROUNDING = {"rtol": 1e-6, "atol": 0}
@@ -137,10 +137,10 @@ def test_only_the_same_request_resumes(model, weather, write, monkeypatch):
         ),
         ({"initial": weather.isel(time=[2], lat=slice(None, None, -1))}, "names and layout"),
     ]:
-        with pytest.raises(ValueError, match=f"differs in its {word}\\."):
+        with pytest.raises(FileExistsError, match=f"differs in its {word}\\."):
             write("f.nc", resume=True, **changes)
     next(model.dynamics.parameters()).data += 1e-3
-    with pytest.raises(ValueError, match="differs in its model"):
+    with pytest.raises(FileExistsError, match="differs in its model"):
         write("f.nc", resume=True)
     assert write("f.nc", overwrite=True, members=1).sizes["number"] == 1
     with pytest.raises(FileExistsError, match="already exists"):
@@ -153,7 +153,7 @@ def test_a_full_disk_keeps_the_old_output_and_the_work(write, monkeypatch):
     with pytest.raises(OSError, match="No space"):
         write("f.zarr", overwrite=True)
     xr.testing.assert_identical(xr.load_dataset("f.zarr"), old)
-    assert Journal(Path("f.zarr")).spans() == [range(1)]
+    assert Journal(Path("f.zarr"), {}).spans() == [range(1)]
     assert write("f.zarr", overwrite=True, resume=True).z500.notnull().all()
 
 
@@ -173,8 +173,6 @@ def test_an_autoregressive_model_forecasts_only_whole_intervals(weather, tiny, w
 
 
 def test_a_forecast_keeps_out_of_folders_that_are_not_its_own(write):
-    with Journal(Path("f.nc")).locked(), pytest.raises(FileExistsError, match="Another process"):
-        write("f.nc", overwrite=True)
     Path("f.nc.partial").mkdir()
     Path("f.nc.partial/notes.txt").write_text("mine")
     with pytest.raises(FileExistsError, match="in the way"):
