@@ -1,12 +1,14 @@
 """Neural SDEs in PyTorch, on fused Triton and Numba kernels."""
 
-from . import fields, matching
+from . import fields, matching, settings, types
 from .equations.calculus import to_ito, to_stratonovich
 from .equations.sde import SDE, BaseSDE, SDEIto, SDEStratonovich
 from .noise.derived import BrownianPath, BrownianTree, ReverseBrownian, brownian_interval_like
 from .noise.interval import BaseBrownian, BrownianInterval
 from .noise.paths import wiener_paths
 from .solve import explain, sdeint, sdeint_adjoint, trajectory
+
+__version__ = "0.1.0.dev0"
 
 __all__ = [
     "SDE",
@@ -24,8 +26,10 @@ __all__ = [
     "matching",
     "sdeint",
     "sdeint_adjoint",
+    "settings",
     "to_ito",
     "to_stratonovich",
     "trajectory",
+    "types",
     "wiener_paths",
 ]

@@ -64,21 +64,36 @@ def _spread(p: np.ndarray, length: np.ndarray, parts: int) -> np.ndarray:
     return _matrices([[np.sqrt(variance * cubes), 0.0], [scale * (q - p) / 2, scale / _ROOT12]])
 
 
+def _from_midpoint(p: np.ndarray, length: np.ndarray, parts: int) -> np.ndarray:
+    """The weights, at a fraction p of an interval, of the normals that place its midpoint."""
+    in_second_half = p >= 0.5
+    from_start, from_end = _from_ends(2 * p - in_second_half, length / 2, parts)
+    midpoint = np.where(in_second_half[:, None, None], from_start, from_end)
+    return midpoint @ _spread(np.array([0.5]), length, parts)
+
+
+def _to_unit(h: np.ndarray) -> np.ndarray:
+    """From (W, I) over a time h to the increment and the space-time area, each at unit variance."""
+    return _matrices([[h**-0.5, 0.0], [-_ROOT12 / 2 * h**-0.5, _ROOT12 * h**-1.5]])
+
+
 def bridge_terms(fractions: np.ndarray, parts: int) -> Terms:
     """The increment (and, for two parts, the space-time area) over `fractions` of a step, at unit variance."""
     mantissas, exponents = np.frexp(fractions)
     fractions = np.ldexp(np.rint(mantissas * 2.0**40), exponents - 40)  # nearly dyadic times are reached early too
     deepest = BITS + 1 - np.frexp(fractions)[1]
+
+    # A time has a term for the whole step, at level -1, and one for each interval that holds it strictly inside.
     owners, levels = np.nonzero(np.arange(-1, deepest.max() + 1) <= deepest[:, None])
-    levels = levels - 1  # level -1 is the whole step's own draw
+    levels = levels - 1
     inside, index = np.modf(np.ldexp(fractions[owners], levels))
     owners, levels, inside, index = (x[inside > 0] for x in (owners, levels, inside, index))
-    length, right = 0.5**levels, inside >= 0.5
-    from_start, from_end = _from_ends(2 * inside - right, length / 2, parts)
-    weights = np.where(right[:, None, None], from_start, from_end) @ _spread(np.array([0.5]), length, parts)
-    whole, last = levels < 0, levels == deepest[owners]
+    lengths = 0.5**levels
+    whole = levels < 0
+    last = levels == deepest[owners]
+
+    weights = _from_midpoint(inside, lengths, parts)
     weights[whole] = _from_ends(fractions, np.ones(1), parts)[1] @ _WHOLE[:parts, :parts]
-    weights[last] = _spread(inside[last], length[last], parts)
-    to_unit = _matrices([[fractions**-0.5, 0.0], [-_ROOT12 / 2 * fractions**-0.5, _ROOT12 * fractions**-1.5]])
-    nodes = np.where(whole, 0, 1 + (levels << BITS + 1) + index.astype(np.int64))
-    return Terms(owners, nodes, to_unit[owners, :parts, :parts] @ weights)
+    weights[last] = _spread(inside[last], lengths[last], parts)
+    nodes = np.where(whole, 0, 1 + (levels << (BITS + 1)) + index.astype(np.int64))
+    return Terms(owners, nodes, _to_unit(fractions)[owners, :parts, :parts] @ weights)

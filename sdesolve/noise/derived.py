@@ -12,6 +12,7 @@ from .interval import DEPTH, BaseBrownian, BrownianInterval
 from .seeds import Seed
 
 _HORIZON = 2.0**16
+"""The length of a `BrownianPath`'s first tree. Seeded paths depend on it."""
 
 
 class BrownianTree(BrownianInterval):
@@ -33,7 +34,8 @@ class BrownianTree(BrownianInterval):
         cache_depth: int = 9,
         safety: float | None = None,
     ) -> None:
-        end, W = float(t0) + 1 if t1 is None else t1, None if w1 is None else w1 - w0
+        end = float(t0) + 1 if t1 is None else t1
+        W = None if w1 is None else w1 - w0
         super().__init__(t0, end, w0.shape, w0.dtype, w0.device, entropy, tol=tol, W=W)
         self._w0 = w0
 
@@ -43,7 +45,7 @@ class BrownianTree(BrownianInterval):
 
 
 class BrownianPath(BrownianTree):
-    """A path like `w0` that starts there at t0, and runs for 65,536 units of time. `window_size` has no effect."""
+    """A path like `w0` that starts there at t0. `window_size` has no effect."""
 
     def __init__(self, t0: Any, w0: Tensor, window_size: int = 8, *, entropy: Seed = None) -> None:
         super().__init__(t0, w0, float(t0) + _HORIZON, entropy=entropy, tol=2.0**-DEPTH)
@@ -57,14 +59,21 @@ class ReverseBrownian(BaseBrownian):
         for name in ("shape", "dtype", "device", "levy_area_approximation"):
             setattr(self, name, getattr(base_brownian, name))
 
+    def __repr__(self) -> str:
+        return f"ReverseBrownian({self.base_brownian!r})"
+
     def __call__(self, ta: Any, tb: Any = None, return_U: bool = False, return_A: bool = False) -> Any:
         if tb is None:
             raise ValueError("ReverseBrownian gives increments only: pass both ends of the interval.")
         found = self.base_brownian(-tb, -ta, return_U=return_U, return_A=return_A)
         if not (return_U or return_A):
             return found
-        W, *areas = found  # the same increments in the opposite order: both areas change sign
-        return W, *[(tb - ta) * W - areas[0] for _ in range(return_U)], *[-areas[-1]] * return_A
+        W, *areas = found  # the same increments in the opposite order: H and A change sign
+        if return_U:
+            areas[0] = (tb - ta) * W - areas[0]
+        if return_A:
+            areas[-1] = -areas[-1]
+        return W, *areas
 
 
 def brownian_interval_like(

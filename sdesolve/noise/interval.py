@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import abc
-import dataclasses
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -12,20 +11,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sdekernels import Tree, normals
+from sdekernels import normals
 
-from ..checks import check_memory, working_dtype
-from ..equations.sde import check_choice
+from ..checks import check_choice, check_memory, working_dtype
 from .area import davie_area, foster_area
-from .seeds import Seed, check_counter, make_keys, noise_place, resolve, scramble, time_bits
+from .pieces import MAX_DEPTH, Pieces
+from .seeds import Seed, check_counter, make_keys, resolve, scramble, time_bits
 
 AREAS = {"none": 1, "space-time": 2, "davie": 3, "foster": 3}
 """How many parts each `levy_area_approximation` offers: the increment, the space-time area and the Levy area."""
 
-DEPTH, _MAX_DEPTH = 40, 60
-"""Levels of the tree. Within 2^-40 of the whole interval, the path is its conditional mean."""
+DEPTH = 40
+"""Levels of the tree, where no `tol` is given. Within 2^-40 of the whole interval, the path is its conditional mean."""
 
-_LARGE = 2048  # numbers in a path, from which a walk costs more than the calls that would save it
+_REACH = 2.0**256  # lengths of its interval that a path goes on for
 _SALT = 0x7265657274  # keeps a tree's noise apart from the per-step noise of the same seed
 
 
@@ -44,8 +43,9 @@ class BaseBrownian(abc.ABC):
 
 
 class BrownianInterval(BaseBrownian):
-    """Brownian motion of shape `size` on [t0, t1]. Axis 0 is the member. It keeps only the last query's ends, so any
-    number of queries take constant memory, and it can be pickled or shared between threads.
+    """Brownian motion of shape `size` on [t0, t1], which goes on beyond both ends. Axis 0 is the member.
+
+    Any number of queries take constant memory, and it can be pickled or shared between threads.
 
     Args:
         entropy: The seed: an integer, one for each member, or None to draw one from torch's generator.
@@ -75,51 +75,59 @@ class BrownianInterval(BaseBrownian):
         *,
         first_member: int = 0,
     ) -> None:
-        self.t0, self.t1, self.tol, self.dt = float(t0), float(t1), float(tol), dt
-        if not -math.inf < self.t0 < self.t1 < math.inf:
-            raise ValueError(f"A Brownian path needs finite t0 < t1, but they are {self.t0} and {self.t1}.")
+        self.t0, self.t1, self.tol = float(t0), float(t1), float(tol)
+        self.dt, self.pool_size, self.cache_size, self.halfway_tree = dt, pool_size, cache_size, halfway_tree
+        span = self.t1 - self.t0
+        if not 0 <= span < math.inf:
+            raise ValueError(f"A Brownian path needs finite t0 <= t1, but they are {self.t0} and {self.t1}.")
         if not self.tol >= 0:
             raise ValueError(f"tol must not be negative, but it is {tol}.")
         check_choice("levy_area_approximation", levy_area_approximation, AREAS)
-        known = W if W is not None else H
-        if known is not None:
-            size, dtype, device = known.shape if size is None else size, dtype or known.dtype, device or known.device
-        if size is None:
-            raise ValueError("A Brownian path needs a size, or a W or H to take it from.")
-        self.shape, self.levy_area_approximation = torch.Size(size), levy_area_approximation
-        self.dtype, self.device = dtype or torch.get_default_dtype(), torch.device(device or torch.get_default_device())
-        for name, value in (("W", W), ("H", H)):
-            if value is not None and value.shape != self.shape:
-                raise ValueError(f"{name} has shape {tuple(value.shape)}, but the path has shape {tuple(self.shape)}.")
-        self._W, self._H, self._real = W, H, working_dtype(self.dtype, "dtype").to_real()
-        parts = 2 if AREAS[levy_area_approximation] > 1 or H is not None else 1
-        field = math.prod(self.shape[:1]), math.prod(self.shape[1:])
-        check_counter(first_member, *field)
-        check_memory(self.shape, self._real, self.device, "Split the members, and number them with first_member.")
-        self._span = self.t1 - self.t0
-        depth = min(max(math.ceil(math.log2(self._span / self.tol)), 0), _MAX_DEPTH) if self.tol else DEPTH
-        self.entropy, self._first_member = resolve(entropy, field[0]), first_member
-        backend, place = noise_place(self.device)
-        self._salt = scramble(time_bits(self.t0)) ^ _SALT
-        keys = make_keys(self.entropy, self._salt, first_member, place)
-        scales = [float(W is None), (H is None) * 12**-0.5, self._span**0.5]
-        tables = torch.tensor(scales, dtype=torch.float64, device=place), self._real
-        self._tree = Tree(backend, keys, field, depth, parts, *tables)
-        unit = torch.tensor([*scales[:2], 1], dtype=torch.float64, device=place)
-        self._unit_tree = dataclasses.replace(self._tree, scales=unit, dtype=torch.float64)
-        self._recent: dict[float, Tensor] = {}
-        self._one_interval = torch.tensor([[0, 1]], device=place)
-        self._slack = 2.0**-22 * max(abs(self.t0), abs(self.t1))
+        self.levy_area_approximation = levy_area_approximation
+        self.shape, self.dtype, self.device = _layout(size, dtype, device, W, H)
+        if span == 0:
+            if any(given is not None and given.any() for given in (W, H)):
+                raise ValueError(f"A Brownian path cannot move in no time, but t0 and t1 are both {self.t0}.")
+            W = H = None
+
+        members = math.prod(self.shape[:1])
+        real = working_dtype(self.dtype, "dtype").to_real()
+        check_counter(first_member, members, math.prod(self.shape[1:]))
+        check_memory(self.shape, real, self.device, "Split the members, and number them with first_member.")
+        self.entropy = resolve(_folded(entropy), members)
+        unit = span or 1.0
+        self._pieces = Pieces(
+            seed=self.entropy,
+            salt=scramble(time_bits(self.t0)) ^ _SALT,
+            first_member=first_member,
+            shape=self.shape,
+            dtype=real,
+            device=self.device,
+            unit=unit,
+            depth=_depth(unit, self.tol),
+            parts=2 if AREAS[levy_area_approximation] > 1 or H is not None else 1,
+            W=W,
+            H=H,
+        )
+        # A bound that was rounded to float32 still counts as the bound, unless that would drop noise that matters.
+        self._slack_before, self._slack_after = (min(2.0**-22 * abs(t) / unit, 2.0**-16) for t in (self.t0, self.t1))
 
     def __repr__(self) -> str:
         fields = f"t0={self.t0}, t1={self.t1}, size={tuple(self.shape)}, dtype={self.dtype}"
         return f"{type(self).__name__}({fields}, levy_area_approximation={self.levy_area_approximation!r})"
 
-    def _check(self, earliest: float, latest: float) -> None:
-        """A bound that was rounded to float32 still counts as the bound."""
-        if not (earliest >= self.t0 - self._slack and latest <= self.t1 + self._slack):
-            outside = earliest if earliest < self.t0 else latest
-            raise ValueError(f"t={outside} is outside this Brownian path's interval, [{self.t0}, {self.t1}].")
+    def display_binary_tree(self) -> None:
+        """Print the intervals that are stored, as torchsde does. Here that is the root alone."""
+        print(f"({self.t0}, {self.t1})")
+
+    def _positions(self, times: np.ndarray) -> np.ndarray:
+        """Times in lengths of the interval, from t0."""
+        x = (times - self.t0) / self._pieces.unit
+        reached = np.abs(x) < _REACH
+        if not reached.all():
+            raise ValueError(f"A Brownian path over [{self.t0}, {self.t1}] cannot reach t={times[~reached][0]}.")
+        inside = (-self._slack_before <= x) & (x <= 1 + self._slack_after)
+        return np.where(inside, x.clip(0, 1), x)
 
     def increments(self, lower: np.ndarray, upper: np.ndarray, parts: int = 1) -> list[Tensor]:
         """The first `parts` of (W, H, A) over many intervals at once, each stacked along a new first axis.
@@ -129,71 +137,84 @@ class BrownianInterval(BaseBrownian):
         if parts > AREAS[self.levy_area_approximation]:
             needed = "'space-time'" if parts == 2 else "'davie' or 'foster'"
             raise ValueError(f"This needs levy_area_approximation={needed}, not {self.levy_area_approximation!r}.")
-        count, x = len(lower), np.array([lower, upper]).swapaxes(0, 1)
-        self._check(x.min(), x.max())
-        x = np.minimum(np.maximum((x - self.t0) / self._span, 0), 1)
-        times, index = np.unique(x, return_inverse=True) if x.ndim == 2 else (np.concatenate(x), np.arange(2 * count))
-        found = self._tree(self._table(times), self._table(index.reshape(count, 2)), (count, *self.shape))
-        found = [part.to(self.device) for part in found]
-        if self._W is not None or self._H is not None:
-            found = self._conditioned(found, self._per_interval(x[:, 0]), self._per_interval(x[:, 1]))
+        ends = self._positions(np.stack([lower, upper], 1))
+        found = self._pieces.increments(ends)
         if parts > 2:
-            found.append(self._levy_area(found[0], found[1], x))
+            found.append(self._levy_area(found[0], found[1], ends))
         return found[:parts]
 
-    def _table(self, values: Any) -> Tensor:
-        return torch.from_numpy(np.ascontiguousarray(values)).to(self._one_interval.device)
-
-    def _increment(self, a: float, b: float) -> Tensor:
-        """Between two fractions of the interval. A large path keeps both ends, where a sampler will go on."""
-        if self.shape.numel() < _LARGE:
-            return self._tree(self._table([a, b]), self._one_interval, self.shape)[0]
-        recent = self._recent
-        Wa, Wb = (
-            recent[x] if x in recent else self._unit_tree(self._table([0.0, x]), self._one_interval, self.shape)[0]
-            for x in (a, b)
-        )
-        self._recent = {a: Wa, b: Wb}
-        return (Wb - Wa).mul_(self._span**0.5).to(self._real)
-
-    def _per_interval(self, values: np.ndarray) -> Tensor:
-        shape = *values.shape, *[1] * (len(self.shape) + 1 - values.ndim)
-        return torch.tensor(values, dtype=self._real, device=self.device).view(shape)
-
-    def _conditioned(self, found: list[Tensor], a: Tensor, b: Tensor) -> list[Tensor]:
-        """Add the line and the parabola that the given W and H put on the whole interval."""
-        W, H = (0.0 if x is None else x for x in (self._W, self._H))
-        return [x + y for x, y in zip(found, [(b - a) * (W + 6 * H * (1 - a - b)), H * (b - a) ** 2], strict=False)]
-
-    def _levy_area(self, W: Tensor, H: Tensor, x: np.ndarray) -> Tensor:
+    def _levy_area(self, W: Tensor, H: Tensor, ends: np.ndarray) -> Tensor:
         """The part that W and H leave open is drawn for each interval, from a key made of its ends."""
         if len(self.shape) < 2:
             return torch.zeros_like(W)
-        tree, place = self._tree, self._tree.scales.device
-        members, size = tree.shape
-        ends = np.ascontiguousarray(x).view(np.uint64).reshape(len(x), 2, -1)
-        salts = scramble(scramble(ends[:, 0] ^ np.uint64(self._salt)) ^ ends[:, 1])
-        if x.ndim > 2 and not tree.keys.each:  # a key for each member: keep the members apart
-            salts = scramble(salts) ^ (np.arange(members, dtype=np.uint64) + np.uint64(self._first_member))
-        step, draws = torch.zeros(1, dtype=torch.int64, device=place), []
+        pieces, members, own_times = self._pieces, self.shape[0], ends.ndim > 2
+        bits = np.ascontiguousarray(ends).view(np.uint64).reshape(len(ends), 2, -1)
+        salts = scramble(scramble(bits[:, 0] ^ np.uint64(pieces.salt)) ^ bits[:, 1])
+        if own_times and isinstance(self.entropy, int):  # each member gets a key, and they must differ
+            salts = scramble(salts) ^ (np.arange(members, dtype=np.uint64) + np.uint64(pieces.first_member))
+        step = torch.zeros(1, dtype=torch.int64, device=pieces.place)
+        size = math.prod(self.shape[1:]) * self.shape[-1]
+        draws = []
         for salt in salts:
-            keys = make_keys(self.entropy, salt if x.ndim > 2 else int(salt[0]), self._first_member, place)
-            draws.append(normals(tree.backend, keys, step, 2, members, size * self.shape[-1], self._real))
+            keys = make_keys(self.entropy, salt if own_times else int(salt[0]), pieces.first_member, pieces.place)
+            draws.append(normals(pieces.backend, keys, step, 2, members, size, pieces.dtype))
         area = davie_area if self.levy_area_approximation == "davie" else foster_area
-        dt = self._per_interval((x[:, 1] - x[:, 0]) * self._span).unsqueeze(-1)
+        dt = pieces.per_interval((ends[:, 1] - ends[:, 0]) * pieces.unit).unsqueeze(-1)
         return area(W, H, dt, torch.cat(draws).to(self.device).view(*W.shape, -1))
 
     def __call__(self, ta: Any, tb: Any = None, return_U: bool = False, return_A: bool = False) -> Any:
-        """With one time, the interval starts at t0."""
-        ta, tb = (self.t0, float(ta)) if tb is None else (float(ta), float(tb))
-        if not (ta <= tb or ta == self.t0):
+        """With one time, the interval runs from t0 to it."""
+        from_start = tb is None
+        ta, tb = (self.t0, float(ta)) if from_start else (float(ta), float(tb))
+        a, b = (ta - self.t0) / self._pieces.unit, (tb - self.t0) / self._pieces.unit
+        if not 0 <= a <= b <= 1:
+            a, b = self._positions(np.array([ta, tb])).tolist()
+        if b < a and not from_start:
             raise ValueError(f"A Brownian query needs ta <= tb, but they are {ta} and {tb}.")
-        if not (return_U or return_A) and self._W is None and self._H is None:  # a sampler's call, kept lean
-            self._check(min(tb, ta), tb)
-            ends = (min(max((t - self.t0) / self._span, 0.0), 1.0) for t in (ta, tb))
-            return self._increment(*ends).to(self.device, self.dtype)
-        W, *areas = (x[0] for x in self.increments(np.array([ta]), np.array([tb]), 3 if return_A else 1 + return_U))
-        if not areas:
-            return W.to(self.dtype)
-        results = [W, *[(tb - ta) * (areas[0] + W / 2)] * return_U, *areas[1:]]
-        return tuple(x.to(self.dtype) for x in results)
+        if not (return_U or return_A):
+            W = self._pieces.increment(a, b) if a <= b else -self._pieces.increment(b, a)
+            return W.to(self.device, self.dtype)
+
+        sign = 1 if a <= b else -1  # swapping the ends negates W and A, and keeps H
+        found = self.increments(np.array([min(ta, tb)]), np.array([max(ta, tb)]), 3 if return_A else 2)
+        W, H = sign * found[0][0], found[1][0]
+        results = [W]
+        if return_U:
+            results.append((tb - ta) * (H + W / 2))
+        if return_A:
+            results.append(sign * found[2][0])
+        return tuple(result.to(self.dtype) for result in results)
+
+
+def _layout(
+    size: Sequence[int] | None,
+    dtype: torch.dtype | None,
+    device: torch.device | str | None,
+    W: Tensor | None,
+    H: Tensor | None,
+) -> tuple[torch.Size, torch.dtype, torch.device]:
+    """A path's shape, dtype and device: those given, or else those of W or H, or else torch's defaults."""
+    for name, given in (("W", W), ("H", H)):
+        if given is None:
+            continue
+        size = given.shape if size is None else size
+        dtype, device = dtype or given.dtype, device or given.device
+        if given.shape != torch.Size(size):
+            raise ValueError(f"{name} has shape {tuple(given.shape)}, but the path has shape {tuple(size)}.")
+    if size is None:
+        raise ValueError("A Brownian path needs a size, or a W or H to take it from.")
+    return torch.Size(size), dtype or torch.get_default_dtype(), torch.device(device or torch.get_default_device())
+
+
+def _depth(length: float, tol: float) -> int:
+    """How many halvings bring a length down to `tol`."""
+    if not tol:
+        return DEPTH
+    return math.ceil(math.log2(min(max(length / tol, 1), 2.0**MAX_DEPTH)))
+
+
+def _folded(entropy: Seed) -> Seed:
+    """torchsde takes integers of any length, such as the 128 bits of a NumPy `SeedSequence`."""
+    if isinstance(entropy, int) and entropy >= 2**64:
+        return int(np.random.SeedSequence(entropy).generate_state(1, np.uint64)[0])
+    return entropy

@@ -38,18 +38,30 @@ def wiener_paths(
     if any(length < 0 for length in shape):
         raise ValueError(f"shape must not have negative lengths, but it is {shape}.")
     if isinstance(ts, torch.Tensor):
-        dtype, device = dtype or (ts.dtype if ts.is_floating_point() else None), device or ts.device
-    dtype, device = dtype or torch.get_default_dtype(), torch.device(device or torch.get_default_device())
-    members, size, count = math.prod(shape[:1]), math.prod(shape[1:]), len(times)
+        device = device or ts.device
+        if dtype is None and ts.is_floating_point():
+            dtype = ts.dtype
+    dtype = dtype or torch.get_default_dtype()
+    device = torch.device(device or torch.get_default_device())
     real = working_dtype(dtype, "dtype").to_real()
+    members, size, count = math.prod(shape[:1]), math.prod(shape[1:]), len(times)
     check_counter(first_member, members, size)
     check_memory((count, *shape), real, device, "Ask for fewer times or members, and number them with first_member.")
+
     kernels, place = noise_place(device, check_backend(backend, device))
-    steps, stream = np.arange(count - 1), BACKWARDS * (times[-1] < times[0])
-    index = np.stack([steps, np.full_like(steps, stream), steps + 1], 1)
-    weights = np.stack([np.ones(count - 1), np.sqrt(np.abs(np.diff(times)))], 1)
     keys = make_keys(resolve(seed, members), time_bits(times[0]), first_member, place)
-    tables = torch.tensor(index, device=place), torch.tensor(weights[:, None], dtype=real, device=place)
-    (paths,) = walk(kernels, keys, *tables, count, members, size)
+    index, weights = _recurrence(times)
+    index_table = torch.tensor(index, device=place)
+    weight_table = torch.tensor(weights, dtype=real, device=place)
+    (paths,) = walk(kernels, keys, index_table, weight_table, count, members, size)
     paths[0] = 0
     return paths.view(count, *shape).to(device, dtype)
+
+
+def _recurrence(times: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The tables with which `walk` runs W[n + 1] = W[n] + sqrt(|dt|) z[n]."""
+    steps = np.arange(len(times) - 1)
+    streams = np.full_like(steps, BACKWARDS if times[-1] < times[0] else 0)
+    index = np.stack([steps, streams, steps + 1], 1)
+    weights = np.stack([np.ones(len(steps)), np.sqrt(np.abs(np.diff(times)))], 1)
+    return index, weights[:, None]

@@ -67,13 +67,16 @@ def make_keys(seed: int | np.ndarray, salt: Any, first_member: int, device: torc
     key = seed ^ scramble(salt)
     if isinstance(key, np.ndarray):
         return Keys(torch.tensor(key.view(np.int64), device=device))
-    return Keys(key - (key >> 63 << 64), first_member)
+    signed = key - (1 << 64) if key >> 63 else key
+    return Keys(signed, first_member)
 
 
 def seeds_by_start(seed: int | np.ndarray, starts: np.ndarray, first_member: int) -> np.ndarray:
     """A seed for each member, from its own seed or its number, and from its own start time."""
-    numbers = np.arange(first_member, first_member + len(starts), dtype=np.uint64) * np.uint64(isinstance(seed, int))
-    return seed ^ scramble(scramble((starts + 0.0).view(np.uint64)) ^ numbers)
+    salts = scramble((starts + 0.0).view(np.uint64))
+    if isinstance(seed, int):
+        salts ^= np.arange(first_member, first_member + len(starts), dtype=np.uint64)
+    return seed ^ scramble(salts)
 
 
 def check_counter(first_member: int, members: int, size: int) -> None:

@@ -32,11 +32,11 @@ def assert_gaussian(samples, mean, expected):
     assert (np.abs(np.cov(samples) - expected) < 5 * np.outer(spread, spread) * (2 / samples.shape[1]) ** 0.5).all()
 
 
-@given(st.lists(st.floats(-1, 2), min_size=3, max_size=3).map(sorted))
+@given(st.lists(st.floats(-30, 30), min_size=3, max_size=3).map(sorted))
 def test_increments_and_space_time_areas_add_up(times):
     bm, (a, b, c) = interval(), times
     (W1, U1), (W2, U2), (W, U) = (bm(*ends, return_U=True) for ends in ((a, b), (b, c), (a, c)))
-    torch.testing.assert_close((W1 + W2, U1 + U2 + (c - b) * W1), (W, U), rtol=0, atol=1e-13)
+    torch.testing.assert_close((W1 + W2, U1 + U2 + (c - b) * W1), (W, U), rtol=0, atol=1e-12)
 
 
 def test_answers_do_not_depend_on_the_order_of_queries_or_on_batching():
@@ -59,6 +59,49 @@ def test_the_path_has_the_joint_law_of_brownian_motion(area):
     else:
         Ws, Us = zip(*(bm(-1, t - 1, return_U=True) for t in times), strict=True)
         assert_gaussian(Ws + Us, 0, covariance(times))
+
+
+@pytest.mark.parametrize(("t0", "t1"), [(-1, 2), (0.5, 0.5), (1.7e9, 1.7e9 + 3)])
+def test_beyond_its_ends_the_path_goes_on_as_brownian_motion(t0, t1):
+    bm = sdesolve.BrownianInterval(t0, t1, (10_000, 4), F64, entropy=1, levy_area_approximation="space-time")
+    start, times = t0 - 20, np.array([0.25, 14, 19.5, 21, 23.25, 40, 300])
+    Ws, Us = zip(*(bm(start, start + t, return_U=True) for t in times), strict=True)
+    assert_gaussian(Ws + Us, 0, covariance(times))
+    assert_gaussian([bm(t0 - 0.25, t0), bm(t1, t1 + 0.25), bm(t1 + 100, t1 + 100.25)], 0, np.eye(3) / 4)
+
+
+def test_a_query_beyond_the_ends_leaves_the_inside_as_it_is():
+    ends = np.array([[-7, -1], [0.1, 0.7], [-1, 2], [1, 9], [5, 5]])
+    together = interval().increments(*ends.T, 3)
+    for row in range(len(ends)):
+        alone = interval().increments(*ends[row : row + 1].T, 3)
+        assert all(torch.equal(x[row], y[0]) for x, y in zip(together, alone, strict=True))
+    own = interval().increments(ends[None, :3, 0], ends[None, :3, 1], 2)
+    for member in range(3):
+        assert_close(own[0][0, member], together[0][member, member])
+        assert_close(own[1][0, member], together[1][member, member])
+
+
+def test_a_pinned_tree_goes_on_freely_from_both_ends():
+    w0 = torch.ones(N, dtype=F64)
+    tree = sdesolve.BrownianTree(1, w0, 3, 5 * w0, entropy=0)
+    assert_gaussian([tree(-1), tree(2), tree(7)], np.array([1, 3, 5]), np.diag([2, 0.5, 4]))
+
+
+def test_one_time_before_the_start_gives_the_interval_backwards():
+    W, U, A = interval()(-4, -1, return_U=True, return_A=True)
+    torch.testing.assert_close(interval()(-4, return_U=True, return_A=True), (-W, 3 * W - U, -A))
+
+
+def test_a_bound_rounded_to_float32_is_the_bound():
+    tree = sdesolve.BrownianTree(0.7, torch.zeros(5, dtype=F64), 14.6)
+    assert torch.equal(tree(*torch.tensor([0.7, 14.6])), tree(0.7, 14.6))
+
+
+def test_a_solve_may_run_beyond_the_ends_of_its_path():
+    bm, sde = interval(), sdesolve.SDE(lambda t, y: 0, lambda t, y: 1)
+    ys = sdesolve.sdeint(sde, torch.zeros(3, 5, dtype=F64), [-3, 4], bm, dt=0.25, backend="torch")
+    assert_close(ys[-1], bm(-3, 4))
 
 
 def test_given_the_whole_increment_and_area_the_path_has_the_conditional_law():
@@ -165,9 +208,11 @@ def test_both_back_ends_walk_the_same_tree(parts, own_times):
         (lambda: interval(area="none")(0, 1, return_U=True), "space-time"),
         (lambda: interval(area="levy"), "levy_area_approximation must be one of"),
         (lambda: interval(None), "needs a size"),
-        (lambda: interval()(0, float("nan")), "0.0 and nan"),
+        (lambda: interval()(0, float("nan")), "cannot reach t=nan"),
+        (lambda: interval()(-float("inf"), 0), "cannot reach t=-inf"),
         (lambda: interval(entropy=[1, 2]), "3 members"),
-        (lambda: sdesolve.BrownianTree(1, torch.zeros(1), 1), "t0 < t1"),
+        (lambda: sdesolve.BrownianTree(1, torch.zeros(1), 0), "t0 <= t1"),
+        (lambda: sdesolve.BrownianTree(1, torch.zeros(1), 1, torch.ones(1)), "cannot move in no time"),
     ],
 )
 def test_bad_input_is_named(call, message):

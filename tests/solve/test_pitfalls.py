@@ -69,13 +69,11 @@ def test_large_float32_times_and_half_precision_are_solved_and_a_zero_step_is_re
         sdeint(decay, torch.ones(1), [0, 1], dt=0)
 
 
-def test_a_float32_bound_is_inside_the_path_and_a_time_well_outside_is_an_error():
+def test_a_float32_bound_is_inside_the_path():
     with warnings.catch_warnings(action="error"):
         for built, asked in ((14.614643, torch.tensor(14.614643)), (torch.tensor(14.614643), 14.614643)):
             tree = sdesolve.BrownianTree(0, torch.zeros(3), built)
             assert_close(tree(0, asked), tree(0, built), 1e4)
-    with pytest.raises(ValueError, match=r"t=15.0 is outside"):
-        tree(1, 15)
 
 
 @pytest.mark.parametrize("backend", ["torch", "numba", pytest.param("triton", marks=needs_triton)])

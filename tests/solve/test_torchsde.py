@@ -1,12 +1,14 @@
 """torchsde as an oracle: the same interface, and on one Brownian path the same numbers."""
 
+import importlib
 import inspect
+import warnings
 
 import pytest
 import torch
 
 import sdesolve
-from tests.support import assert_close
+from tests.support import assert_close, python
 
 torchsde = pytest.importorskip("torchsde")
 
@@ -134,3 +136,71 @@ def test_extra_state_is_torchsde_s():
     torch.testing.assert_close(tuple(sdesolve.sdeint(sde, y0, TS[:2], extra=True, **options)[1]), theirs)
     resumed = sdesolve.sdeint(sde, ys[-1], TS[1:], extra_solver_state=theirs, **options)
     assert_close(resumed[-1], torchsde.sdeint(sde, y0, TS, **options)[-1])
+
+
+@pytest.mark.parametrize("name", ["METHODS", "NOISE_TYPES", "SDE_TYPES", "LEVY_AREA_APPROXIMATIONS", "METHOD_OPTIONS"])
+def test_settings_hold_torchsde_s_constants(name):
+    ours, theirs = getattr(sdesolve.settings, name), getattr(torchsde.settings, name)
+    for key in dir(theirs):
+        if not key.startswith("_"):
+            assert getattr(ours, key) == getattr(theirs, key)
+            assert getattr(ours, key) in ours
+    assert set(ours.all()) >= set(theirs.all())
+    assert "other" not in ours
+
+
+def test_every_public_name_of_torchsde_is_here():
+    def public(thing):
+        return {name for name in dir(thing) if not name.startswith("_")}
+
+    assert public(torchsde) | {"__version__"} <= set(dir(sdesolve))
+    assert public(torchsde.types) - {"torch"} <= public(sdesolve.types)
+    for make in (
+        lambda library: library.BrownianInterval(size=(1,)),
+        lambda library: library.BrownianTree(0, torch.zeros(1), entropy=2**127),
+        lambda library: library.BrownianPath(0, torch.zeros(1)),
+        lambda library: library.ReverseBrownian(library.BrownianInterval(size=(1,))),
+    ):
+        assert public(make(torchsde)) <= public(make(sdesolve))
+
+
+@pytest.mark.parametrize("steps", [1, 12])
+@pytest.mark.parametrize("name", ["CosineDPMSolverMultistepScheduler", "DPMSolverSDEScheduler"])
+def test_diffusers_samples_with_sdesolve_in_place_of_torchsde(name, steps, monkeypatch):
+    """The denoiser is exact for normal data, so what is left of the noise shows in the samples' spread."""
+    diffusers = pytest.importorskip("diffusers")
+    module = importlib.import_module("diffusers.schedulers.scheduling_dpmsolver_sde")
+
+    def sample(library):
+        monkeypatch.setattr(module, "torchsde", library)
+        scheduler = getattr(diffusers, name)()
+        scheduler.set_timesteps(steps)
+        x = torch.randn(2, 4, 64, 64) * scheduler.init_noise_sigma
+        for t in scheduler.timesteps:
+            scaled = scheduler.scale_model_input(x, t)
+            sigma = scheduler.sigmas[scheduler.step_index]
+            output = 0 * scaled if name.startswith("Cosine") else scaled * sigma / (1 + sigma**2).sqrt()
+            x = scheduler.step(output, t, x).prev_sample
+        return x
+
+    with warnings.catch_warnings(action="ignore"):  # torchsde warns of the query beyond its ends
+        expected = sample(torchsde)
+    assert float(sample(sdesolve).std()) == pytest.approx(float(expected.std()), rel=0.03)
+
+
+def test_k_diffusion_may_ask_for_its_bounds_through_their_logarithms():
+    for low, high in torch.tensor([[0.0292, 14.614643], [0.002, 80], [0.3, 500], [0.03, 700]]):
+        tree = sdesolve.BrownianTree(low, torch.zeros(1000), high)
+        torch.testing.assert_close(tree(low.log().exp(), high.log().exp()), tree(low, high), rtol=0, atol=0.05)
+
+
+def test_sdesolve_can_be_registered_as_torchsde():
+    code = """
+import sys, sdesolve
+sys.modules["torchsde"] = sdesolve
+from torchsde import BrownianTree
+from torchsde.settings import LEVY_AREA_APPROXIMATIONS
+from torchsde.types import Optional, Scalar
+print(BrownianTree is sdesolve.BrownianTree, LEVY_AREA_APPROXIMATIONS.space_time)
+"""
+    assert python(code) == "True space-time"
