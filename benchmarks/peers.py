@@ -1,14 +1,21 @@
 """Euler-Maruyama, and its gradient, by us and by each peer that is installed."""
 
+import functools
 from importlib.util import find_spec
 
 import torch
 
 import sdesolve
 
+from .agreement import assert_same_gradient, assert_same_law
 from .workloads import DT
 
 HAS_JAX, HAS_DIFFRAX, HAS_TORCHSDE = (find_spec(name) is not None for name in ("jax", "diffrax", "torchsde"))
+
+
+def agreement(paths, gradient):
+    """The check for two results of `torch_task` or `jax_task`."""
+    return functools.partial(assert_same_gradient, members=paths) if gradient else assert_same_law
 
 
 def torch_task(solve, sde, gradient):

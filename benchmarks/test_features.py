@@ -9,7 +9,8 @@ import torch
 import sdesolve
 from sdesolve import matching
 
-from .peers import HAS_DIFFRAX, jax_task, torch_task, with_diffrax
+from .agreement import assert_same_law
+from .peers import HAS_DIFFRAX, agreement, jax_task, torch_task, with_diffrax
 from .workloads import DT, LORENZ, MLP
 
 torchsde = pytest.importorskip("torchsde")
@@ -61,7 +62,7 @@ def test_scheme(race, device, name, paths):
         peers["diffrax"] = jax_task(solve, workload, paths, device, False)
     if not peers:
         pytest.skip("no peer")
-    race(ours, peers, 2)
+    race(ours, peers, 2, agree=assert_same_law)
 
 
 @pytest.mark.parametrize("paths", [64, 1024])
@@ -78,12 +79,13 @@ def test_adjoint(race, device, paths):
 
         solve = with_diffrax(MLP, STEPS, tree=True, adjoint=diffrax.RecursiveCheckpointAdjoint())
         peers["diffrax"] = jax_task(solve, MLP, paths, device, True)
-    race(ours, peers, 2)
+    race(ours, peers, 2, agree=agreement(paths, gradient=True))
 
 
 @pytest.mark.parametrize("paths", [64, 4096])
 def test_logqp(race, device, paths):
-    race(*both(MLP, paths, device, lambda x, *args: x.sdeint(*args, method="euler", dt=DT, logqp=True)), 2)
+    ours, peers = both(MLP, paths, device, lambda x, *args: x.sdeint(*args, method="euler", dt=DT, logqp=True))
+    race(ours, peers, 2, agree=lambda found, expected: assert_same_law(found[-1], expected[-1]))
 
 
 @pytest.mark.parametrize("paths", [64, 4096])
@@ -99,7 +101,7 @@ def test_adaptive(race, device, paths):
         settings = {"stepsize_controller": controller, "adjoint": diffrax.RecursiveCheckpointAdjoint()}
         solve = with_diffrax(LORENZ, STEPS, solver, tree=5e-6, max_steps=2**16, **settings)
         peers["diffrax"] = jax_task(solve, LORENZ, paths, device, False)
-    race(ours, peers, 2)
+    race(ours, peers, 2, agree=assert_same_law)
 
 
 @pytest.mark.parametrize("paths", [64, 16384])
@@ -113,7 +115,7 @@ def test_solve_on_a_tree(race, device, paths):
     ours, peers = both(LORENZ, paths, device, call, steps=1000)
     if HAS_DIFFRAX:
         peers["diffrax"] = jax_task(with_diffrax(LORENZ, 1000, tree=True), LORENZ, paths, device, False)
-    race(ours, peers, 10)
+    race(ours, peers, 10, agree=assert_same_law)
 
 
 @pytest.mark.parametrize("shape", [(64, 3), (4, 4, 64, 64)], ids=str)
@@ -134,7 +136,7 @@ def test_tree_queries(race, device, shape):
         tree = diffrax.VirtualBrownianTree(0.0, 15.0, 1e-6, shape, jax.random.key(0))
         evaluate = jax.jit(lambda a, b: tree.evaluate(a, b))
         peers["diffrax"] = lambda: jax.block_until_ready([evaluate(*step) for step in steps])
-    race(lambda: queries(sdesolve), peers, 10)
+    race(lambda: queries(sdesolve), peers, 10, agree=lambda a, b: assert_same_law(a[0].ravel(), b[0].ravel()))
 
 
 @pytest.mark.parametrize("paths", [64, 4096])

@@ -1,5 +1,6 @@
 """Euler-Maruyama in float32, through `sdeint` with its default back end."""
 
+import functools
 import os
 import subprocess
 import sys
@@ -9,7 +10,8 @@ import torch
 
 import sdesolve
 
-from .peers import ours, peers, torch_peers, torch_task
+from .agreement import assert_same_law
+from .peers import agreement, ours, peers, torch_peers, torch_task
 from .workloads import DT, GBM, LORENZ, MLP, OTHERS
 
 HEADLINE = {
@@ -25,14 +27,19 @@ LARGE = {
     "mlp-131072x200": (MLP, 2**17, 200, False),
     "mlp_gradient-131072x200": (MLP, 2**17, 200, True),
 }
-GPU_TARGETS = {"target": 3, "over_torchsde": 50}
+
+
+def gpu_targets(workload):
+    """An SDE in closed form should gain more than a network."""
+    return {"target": 3 if workload.parameters else 6, "over_torchsde": 50}
 
 
 @pytest.mark.parametrize("row", HEADLINE)
 def test_headline(race, device, all_peers, row):
     workload, paths, steps, gradient, target = HEADLINE[row]
     task = workload, paths, steps, device, gradient
-    race(ours(*task), peers(*task, all_peers), **({"target": target} if device == "cpu" else GPU_TARGETS))
+    targets = {"target": target} if device == "cpu" else gpu_targets(workload)
+    race(ours(*task), peers(*task, all_peers), agree=agreement(paths, gradient), **targets)
 
 
 @pytest.mark.parametrize("row", LARGE)
@@ -40,7 +47,7 @@ def test_large(race, cuda, row):
     """Ensembles that fill a GPU."""
     workload, paths, steps, gradient = LARGE[row]
     task = workload, paths, steps, cuda, gradient
-    race(ours(*task), peers(*task), **GPU_TARGETS)
+    race(ours(*task), peers(*task), agree=agreement(paths, gradient), **gpu_targets(workload))
 
 
 @pytest.mark.parametrize("paths", [1, 100, 100_000])
@@ -49,7 +56,13 @@ def test_other(race, device, all_peers, workload, paths):
     """On 100,000 paths a CPU peer needs minutes, so it takes a twentieth of the steps and its time is scaled."""
     scale = 20 if paths > 100 and device == "cpu" else 1
     others = peers(workload, paths, 1000 // scale, device, everyone=all_peers)
-    race(ours(workload, paths, 1000, device), others, 1 if paths == 1 else 2, scale)
+    as_short = ours(workload, paths, 1000 // scale, device)()
+    target = 2
+    if device == "cuda":
+        target = gpu_targets(workload)["target"]
+    elif paths == 1:
+        target = 0.6  # one path is mostly the call's own time, which `sdesolve.compile` saves
+    race(ours(workload, paths, 1000, device), others, target, scale, agree=lambda _, y: assert_same_law(as_short, y))
 
 
 @pytest.mark.parametrize("gradient", [False, True], ids=["forward", "gradient"])
@@ -63,14 +76,16 @@ def test_fused_step(race, device, shape, gradient):
     sde = sdesolve.SDE(lambda t, y: rate * y, lambda t, y: 0.1 * y)
     sde.rate, y0, steps = rate, torch.ones(shape, device=device), 32
     task = torch_task(lambda: sdesolve.sdeint(sde, y0, [0, steps * DT], dt=DT, method="euler")[-1], sde, gradient)
-    race(task, torch_peers(sde, y0, steps, gradient, compiled=False), 2 if shape[1] > 200 and not gradient else 1)
+    target = 2 if device == "cuda" or (shape[1] > 200 and not gradient) else 1
+    race(task, torch_peers(sde, y0, steps, gradient, compiled=False), target, agree=agreement(shape[0], gradient))
 
 
 @pytest.mark.parametrize("gradient", [False, True], ids=["forward", "gradient"])
 @pytest.mark.parametrize(("paths", "steps"), [(1, 4), (1, 50), (1, 64), (100, 50), (10_000, 50)])
 def test_auto_against_our_torch_tier(race, device, paths, steps, gradient):
     task = OTHERS[4], paths, steps, device, gradient
-    race(ours(*task), {"backend=torch": ours(*task, backend="torch")}, 1 / 1.1)
+    plain = {"backend=torch": ours(*task, seed=0, backend="torch")}
+    race(ours(*task, seed=0), plain, 1 / 1.1, agree=functools.partial(torch.testing.assert_close, rtol=1e-3, atol=1e-3))
 
 
 def test_fused_step_bandwidth(race, cuda):
@@ -104,8 +119,7 @@ def test_path_steps_per_second(benchmark, report, cuda):
         return
     benchmark.pedantic(lambda: task().sum().item(), rounds=5, warmup_rounds=1)
     rate = benchmark.extra_info["path_steps_per_second"] = 2**31 / benchmark.stats.stats.min
-    report(f"{rate:.3g} path-steps/s, target 1e11")
-    assert rate >= 1e11
+    report(f"{rate:.3g} path-steps/s, target 1.7e11", rate >= 1.7e11)
 
 
 def in_fresh_process(code, cache=None):
@@ -120,8 +134,7 @@ def test_first_call(benchmark, report, tmp_path, name, gradient, limit):
     cold = benchmark.pedantic(in_fresh_process, (code, str(tmp_path)))
     cached = in_fresh_process(code, str(tmp_path))
     benchmark.extra_info.update(cold=cold, cached=cached)
-    report(f"{cold:.2f} s with an empty cache (target {limit} s), {cached:.2f} s in a later process")
-    assert cold < limit
+    report(f"{cold:.2f} s with an empty cache (target {limit} s), {cached:.2f} s in a later process", cold < limit)
 
 
 def peak_growth(warm_up, task):
@@ -136,11 +149,9 @@ def test_gradient_memory(benchmark, report):
     mine = benchmark.pedantic(peak_growth, ("ours(MLP, 64, 200, 'cpu', True)", "ours(MLP, 4096, 200, 'cpu', True)"))
     loop = "torch_peers(MLP.sde('cpu'), torch.tensor(MLP.y0({})), 200, True, compiled=False)['torch loop']"
     theirs = peak_growth(loop.format(64), loop.format(4096))
-    report(f"{mine:.1f} MB against the torch loop's {theirs:.0f} MB, target a tenth")
-    assert mine < theirs / 10
+    report(f"{mine:.1f} MB against the torch loop's {theirs:.0f} MB, target a tenth", mine < theirs / 10)
 
 
 def test_memory_of_ten_million_steps(benchmark, report):
     growth = benchmark.pedantic(peak_growth, ("ours(LORENZ, 64, 10**5, 'cpu')", "ours(LORENZ, 64, 10**7, 'cpu')"))
-    report(f"{growth:.1f} MB more than at 100,000 steps")
-    assert growth < 32
+    report(f"{growth:.1f} MB more than at 100,000 steps, target 32", growth < 32)

@@ -35,7 +35,7 @@ class Workload:
             noise_type or ("general" if self.noise else "diagonal"),
             sde_type,
         )
-        sde.weights = torch.nn.ParameterDict(p)
+        sde.weights = torch.nn.ParameterDict(sorted(p.items()))
         return sde
 
 
