@@ -4,7 +4,7 @@ This module is all that sdesolve imports. A compiler is loaded only when its fir
 """
 
 from .ir.derivatives import jvp, reads
-from .ir.evaluate import evaluator
+from .ir.evaluate import CheckFailed, evaluator
 from .ir.functions import FUNCTIONS, call, sqrt
 from .ir.graph import (
     Node,
@@ -12,15 +12,18 @@ from .ir.graph import (
     at_least,
     at_most,
     bind,
+    checked,
     concat,
     const,
     dense,
+    fetch,
     gather,
     ordered,
     reduce,
     rewrite,
     slot,
     slots,
+    sums,
     surrogate,
     where,
     widen,
@@ -30,10 +33,10 @@ from .programs.events import CLOCK, Events
 from .programs.launch import Run, gradient_inputs, solve
 from .programs.layout import MAX_SIZE, Keys
 from .programs.step import Place, Pointwise
-from .programs.trajectory import Trajectory
+from .programs.trajectory import Table, Trajectory
 from .programs.tree import Tree
 from .programs.walk import normals, walk
-from .runtime.backends import DTYPES, backend_for, table, unavailable
+from .runtime.backends import DTYPES, KernelError, backend_for, table, unavailable
 from .runtime.verify import agree
 
 __all__ = [
@@ -41,12 +44,15 @@ __all__ = [
     "DTYPES",
     "FUNCTIONS",
     "MAX_SIZE",
+    "CheckFailed",
     "Events",
+    "KernelError",
     "Keys",
     "Node",
     "Place",
     "Pointwise",
     "Run",
+    "Table",
     "Trajectory",
     "Tree",
     "agree",
@@ -57,10 +63,12 @@ __all__ = [
     "backend_for",
     "bind",
     "call",
+    "checked",
     "concat",
     "const",
     "dense",
     "evaluator",
+    "fetch",
     "filters",
     "gather",
     "gating",
@@ -78,6 +86,7 @@ __all__ = [
     "slots",
     "solve",
     "sqrt",
+    "sums",
     "surrogate",
     "table",
     "unavailable",

@@ -9,10 +9,10 @@ import pytest
 import torch
 
 import sdesolve
-from sdekernels.cpu import threads
+from sdekernels.cpu import cache, threads
 from sdekernels.ir.program import Program
 from sdekernels.programs.layout import FieldTile, MemberTile, split_field
-from sdekernels.runtime import backends, cache
+from sdekernels.runtime import backends
 from tests.support import BACKENDS, assert_close, device_of, python, torch_threads
 
 SDE = sdesolve.SDE(lambda t, y: torch.sin(y), lambda t, y: 0.3 * y)

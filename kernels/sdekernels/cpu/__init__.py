@@ -1,1 +1,1 @@
-"""The CPU back end: Numba compiles each program, with explicit vectors across lanes."""
+"""The CPU back end: Numba compiles each program or layer, with explicit vectors."""

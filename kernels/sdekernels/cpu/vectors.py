@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeAlias
 
+import numpy as np
 from llvmlite import ir
 from numba.core import cgutils
 
@@ -32,11 +33,16 @@ def _suffix(kind: Value) -> str:
 
 
 class Builder(ir.IRBuilder):
-    """An instruction builder that knows the tile's lane count."""
+    """An instruction builder that knows the tile's lane count, and the size of the CPU's vector registers."""
 
-    def __init__(self, block: Value, lanes: int) -> None:
+    def __init__(self, block: Value, lanes: int, register_bits: int) -> None:
         super().__init__(block)
-        self.lanes = lanes
+        self.lanes, self.register_bits = lanes, register_bits
+
+    def registers(self, kind: Value) -> int:
+        """How many registers a vector of real numbers takes."""
+        bits = 64 if isinstance(kind.element, ir.DoubleType) else 32
+        return max(1, kind.count * bits // self.register_bits)
 
     def vector_type(self, dtype: str) -> Value:
         return ir.VectorType(scalar_type(dtype), self.lanes)
@@ -57,6 +63,15 @@ class Builder(ir.IRBuilder):
             vectors = [self.shuffle(a, b, range(2 * a.type.count)) for a, b in pairs]
         return vectors[0]
 
+    def transposed(self, vectors: Sequence[Value]) -> list[Value]:
+        """Transpose a square of vectors by swapping its off-diagonal blocks, at each power of two."""
+        n, rows = len(vectors), list(vectors)
+        for size in (1 << level for level in range(n.bit_length() - 1)):
+            low = [k + n - size if k & size else k for k in range(n)]
+            pairs = [(rows[k & ~size], rows[k | size]) for k in range(n)]
+            rows = [self.shuffle(*pair, [i + (k & size) for i in low]) for k, pair in enumerate(pairs)]
+        return rows
+
     def intrinsic(self, name: str, *args: Value, returns: Value = None) -> Value:
         kind = ir.FunctionType(returns or args[0].type, [arg.type for arg in args])
         name = f"llvm.{name}.{_suffix(args[-1].type)}"
@@ -65,13 +80,21 @@ class Builder(ir.IRBuilder):
     def any(self, mask: Value) -> Value:
         return self.intrinsic("vector.reduce.or", mask, returns=ir.IntType(1)) if is_vector(mask) else mask
 
+    def integer(self, value: Value | int) -> Value:
+        return I64(value) if isinstance(value, int) else value
+
+    def minimum(self, a: Value, b: Value) -> Value:
+        return self.select(self.icmp_signed("<", a, b), a, b)
+
     def at(self, pointer: Value, index: Value) -> Value:
-        return self.gep(pointer, [I64(index) if isinstance(index, int) else index])
+        return self.gep(pointer, [self.integer(index)])
+
+    def bytes_at(self, address: Value) -> Value:
+        return self.inttoptr(address, ir.IntType(8).as_pointer())
 
     def affine(self, index: Value, scale: int, offset: Value = 0) -> Value:
         """index * scale + offset."""
-        index, offset = (I64(x) if isinstance(x, int) else x for x in (index, offset))
-        return self.add(self.mul(index, I64(scale)), offset)
+        return self.add(self.mul(self.integer(index), I64(scale)), self.integer(offset))
 
     def read(self, pointer: Value, index: Value, count: int) -> Value:
         """`count` consecutive numbers, at any alignment."""
@@ -92,15 +115,46 @@ class Builder(ir.IRBuilder):
         with self.goto_entry_block():
             return self.alloca(kind, count)
 
-    def table(self, numbers: Sequence[int]) -> Value:
-        values = ir.Constant(ir.ArrayType(I64, len(numbers)), list(numbers))
+    def spilled(self, vector: Value) -> Value:
+        """A vector's lanes in stack memory, where a loop can index them."""
+        lanes = self.local(vector.type.element, vector.type.count)
+        self.write(vector, lanes, 0)
+        return lanes
+
+    def table(self, numbers: np.ndarray, kind: Value) -> Value:
+        """Constant memory that holds an array of `kind`."""
+        content = bytearray(numbers.tobytes())
+        values = ir.Constant(ir.ArrayType(ir.IntType(8), len(content)), content)
         stored = cgutils.global_constant(self.module, self.module.get_unique_name("table"), values)
-        return self.bitcast(stored, I64.as_pointer())
+        stored.align = 64
+        return stored.bitcast(kind.as_pointer())
+
+    def entry(self, numbers: np.ndarray, index: Value) -> Value:
+        """The integer `numbers[index]`: by formula if they are evenly spaced, or else from a table."""
+        if isinstance(index, ir.Constant):
+            return I64(int(numbers[index.constant]))
+        strides = np.unique(np.diff(numbers))
+        if len(strides) <= 1:
+            return self.affine(index, int(strides.sum()), int(numbers[0]))
+        return self.sext(self.load(self.at(self.table(numbers.astype(np.int32), I32), index)), I64)
+
+    @contextmanager
+    def claimed(self, counter: Value, count: Value) -> Iterator[Value]:
+        """A loop over the numbers below `count`, each of which goes to whichever thread next asks `counter`."""
+        head, body, after = (self.append_basic_block() for _ in range(3))
+        self.branch(head)
+        self.position_at_end(head)
+        number = self.atomic_rmw("add", counter, I64(1), "monotonic")
+        self.cbranch(self.icmp_signed("<", number, count), body, after)
+        self.position_at_end(body)
+        yield number
+        self.branch(head)
+        self.position_at_end(after)
 
     @contextmanager
     def counted(self, count: Value) -> Iterator[Value]:
         """A loop that LLVM leaves as it is: it is vectorised already, and unrolling it only slows the compile."""
-        count = I64(count) if isinstance(count, int) else count
+        count = self.integer(count)
         before, body, after = self.block, self.append_basic_block(), self.append_basic_block()
         self.cbranch(self.icmp_signed(">", count, I64(0)), body, after)
         self.position_at_end(body)
@@ -116,7 +170,7 @@ class Builder(ir.IRBuilder):
         branch.set_metadata("llvm.loop", identity)
         self.position_at_end(after)
 
-    def repeat(self, count: int, body: Callable[[Value], object], unroll: bool) -> None:
+    def repeat(self, count: Value | int, body: Callable[[Value], object], unroll: bool) -> None:
         if unroll:
             for index in range(count):
                 body(I64(index))

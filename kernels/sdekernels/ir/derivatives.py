@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from .functions import FUNCTIONS
-from .graph import Node, components, const, dense, gather, ordered, reduce, slot, where, widen
+from .graph import Node, components, const, dense, gather, ordered, reduce, slot, sums, where, widen
 
 # op: (cotangent, result, *arguments) -> the cotangent of each argument
 _RULES: dict[str, Callable[..., Sequence[Node | None]]] = {
@@ -21,7 +21,11 @@ _RULES: dict[str, Callable[..., Sequence[Node | None]]] = {
     "sqrt": lambda c, y, a: (c / (y + y),),
     "where": lambda c, y, chosen, a, b: (None, where(chosen, c, 0), where(chosen, 0, c)),
     "surrogate": lambda c, y, value, proxy: (None, c),
+    "checked": lambda c, y, value, condition: (c, None),
+    "mark": lambda c, y, a: (c,),
     "sum": lambda c, y, a: (widen(c, a.width),),
+    "sums": lambda c, y, a: (gather([c], [k * y.width // a.width for k in range(a.width)]),),
+    "fetch": lambda c, y, table, index: (None, None),
     "dense": lambda c, y, x, weights: (dense(c, weights, x.width, not y.attr), None),
     "floor": lambda c, y, a: (None,),
     "cast": lambda c, y, a: (None,),
@@ -34,24 +38,29 @@ class Pullback:
     """`leaves` maps each input that was reached to its cotangent.
 
     A dense layer's weights get a sum over lanes of outer products, listed as (weights, row factor, column factor).
+    A table that is fetched from gets terms at some of its places, listed as (table, index, terms).
     """
 
     leaves: dict[Node, Node] = field(default_factory=dict)
     outers: list[tuple[Node, Node, Node]] = field(default_factory=list)
+    scatters: list[tuple[Node, Node, Node]] = field(default_factory=list)
 
 
-def scatter(cotangent: Node, targets: Sequence[Sequence[int]]) -> Node:
+def _collect(cotangent: Node, targets: Sequence[Sequence[int]]) -> Node:
     """Component k of the result is the sum of the components `targets[k]` of `cotangent`."""
-    zero = const(-0.0, cotangent.dtype)  # adding minus zero changes nothing, so compilers drop it
-    depth = max(map(len, targets))
-    if depth > len(targets):
-        sums = [reduce("sum", gather([cotangent], group)) if group else zero for group in targets]
-        return gather(sums, range(len(sums)))
-    layers = [
-        gather([cotangent, zero], [group[n] if n < len(group) else cotangent.width for group in targets])
-        for n in range(depth)
-    ]
-    return sum(layers[1:], layers[0])
+    by_length = defaultdict(list)
+    for k, group in enumerate(targets):
+        if group:
+            by_length[len(group)].append(k)
+    parts = [const(-0.0, cotangent.dtype)]  # adding minus zero changes nothing, so compilers drop it
+    places, filled = [0] * len(targets), 1
+    for alike in by_length.values():
+        terms = gather([cotangent], [position for k in alike for position in targets[k]])
+        parts.append(sums(terms, len(alike)))
+        for place, k in enumerate(alike, filled):
+            places[k] = place
+        filled += len(alike)
+    return gather(parts, places)
 
 
 def _pull(node: Node, cotangent: Node) -> Sequence[Node | None]:
@@ -59,7 +68,7 @@ def _pull(node: Node, cotangent: Node) -> Sequence[Node | None]:
         targets: dict[Node, list[list[int]]] = {source: [[] for _ in range(source.width)] for source in node.args}
         for position, (source, k) in enumerate(components(node)):
             targets[source][k].append(position)
-        return [None if source.op == "const" else scatter(cotangent, targets[source]) for source in node.args]
+        return [None if source.op == "const" else _collect(cotangent, targets[source]) for source in node.args]
     if node.op in FUNCTIONS:
         return [cotangent * slope for slope in FUNCTIONS[node.op].slopes(node, *node.args)]
     return _RULES[node.op](cotangent, node, *node.args)
@@ -86,6 +95,9 @@ def vjp(outputs: Sequence[Node], cotangents: Sequence[Node], wanted: Callable[[N
         if node.op == "dense" and node.args[1] in active:
             x, weights = node.args
             result.outers.append((weights, x, cotangent) if node.attr else (weights, cotangent, x))
+        if node.op == "fetch":
+            table, index = node.args
+            result.scatters.append((table, index, cotangent))
         for arg, part in zip(node.args, _pull(node, cotangent), strict=True):
             if part is not None:
                 pending[arg].append(reduce("sum", part) if arg.width == 1 else part)
@@ -124,6 +136,13 @@ def reads(output: Node, name: str) -> list[frozenset[int]]:
             found[node] = [frozenset([node.attr[1] + k]) for k in range(node.width)]
         elif node.op == "gather":
             found[node] = [found[source][k] for source, k in components(node)]
+        elif node.op == "checked":
+            found[node] = found[node.args[0]]
+        elif node.op == "fetch":
+            found[node] = found[node.args[1]]
+        elif node.op == "sums":
+            terms, length = found[node.args[0]], node.args[0].width // node.width
+            found[node] = [frozenset().union(*terms[k : k + length]) for k in range(0, len(terms), length)]
         elif node.pointwise and node.args:
             columns = [found[arg] * (node.width // arg.width) for arg in node.args]
             found[node] = [frozenset().union(*row) for row in zip(*columns, strict=True)]

@@ -11,11 +11,24 @@ from torch import Tensor
 
 from .graph import Node, ordered
 
-_TYPES = {"f32": torch.float32, "f64": torch.float64, "bool": torch.bool}
+
+class CheckFailed(Exception):
+    """A condition of `checked` did not hold, so the run's results are void."""
+
+
+def _checked(value: Tensor, condition: Tensor) -> Tensor:
+    if not condition.all():
+        raise CheckFailed
+    return value
+
+
+_TYPES = {"f32": torch.float32, "f64": torch.float64, "i32": torch.int32, "bool": torch.bool}
 _OPERATIONS: dict[str, Callable[..., Tensor]] = {
     "and": operator.and_,
     "or": operator.or_,
     "xor": operator.xor,
+    "checked": _checked,
+    "fetch": lambda table, index: table[index],
     "fma": lambda a, b, c: a * b + c,
     "sum": lambda x: x.sum(-1, keepdim=True),
     "peak": lambda x: x.detach().amax(-1, keepdim=True),
@@ -28,6 +41,8 @@ def _apply(node: Node, args: list[Tensor]) -> Tensor:
         return torch.tensor(node.attr, dtype=_TYPES[node.dtype], device="cpu")
     if node.op == "cast":
         return args[0].to(_TYPES[node.dtype])
+    if node.op == "sums":
+        return args[0].unflatten(-1, (node.width, -1)).sum(-1)
     if node.op == "dense":
         x, weights = args
         matrix = weights.view(-1, node.width) if node.attr else weights.view(node.width, -1).T

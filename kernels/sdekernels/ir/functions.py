@@ -100,14 +100,30 @@ def _small_expm1(r: Node) -> Node:
     return fma(r * r, horner(r, [1 / math.factorial(k + 2) for k in range(terms)]), r)
 
 
+def _exp_parts(x: Node) -> tuple[Node, Node]:
+    """(m, e) with exp(x) = m 2^e and m near 1."""
+    ln2 = _FORMATS[x.dtype].ln2
+    n, exponent = _nearest(x, 1 / math.log(2))
+    return _small_expm1(fma(n, -ln2[1], fma(n, -ln2[0], x))) + 1, exponent
+
+
+def _power_of_two(exponent: Node, dtype: str) -> Node:
+    form = _FORMATS[dtype]
+    return ((exponent + form.bias) << form.mantissa).view(dtype)
+
+
 def _exp(x: Node) -> Node:
     form = _FORMATS[x.dtype]
-    x = _clip(x, (form.bias + form.mantissa + 2) * math.log(2))
-    n, exponent = _nearest(x, 1 / math.log(2))
-    result = _small_expm1(fma(n, -form.ln2[1], fma(n, -form.ln2[0], x))) + 1
+    result, exponent = _exp_parts(_clip(x, (form.bias + form.mantissa + 2) * math.log(2)))
     for part in (exponent >> 1, exponent - (exponent >> 1)):  # two factors, so that overflow and subnormals are right
-        result = result * ((part + form.bias) << form.mantissa).view(x.dtype)
+        result = result * _power_of_two(part, x.dtype)
     return result
+
+
+def clipped_exp(x: Node) -> Node:
+    """exp of x clipped to [-80, 80]: neither it nor its reciprocal is subnormal, which would be slow. NaN stays."""
+    result, exponent = _exp_parts(_clip(x, 80))
+    return result * _power_of_two(exponent, x.dtype)
 
 
 def _log(x: Node) -> Node:

@@ -18,7 +18,8 @@ NARROW = 8
 
 BITS = {"bool": 1, "i32": 32, "u32": 32, "f32": 32, "i64": 64, "u64": 64, "f64": 64}
 _COMPARISONS = {"lt", "le", "eq", "ne"}
-_STRUCTURAL = {"slot", "variable", "iota", "load", "rows", "plane", "gather", "sum", "peak", "dense"}
+_STRUCTURAL = {"slot", "variable", "iota", "load", "rows", "plane", "gather", "sum", "sums", "peak", "dense"}
+_STRUCTURAL |= {"fetch", "checked"}
 _interning = threading.RLock()
 _interned: weakref.WeakValueDictionary[tuple, Node] = weakref.WeakValueDictionary()
 
@@ -137,6 +138,11 @@ def surrogate(value: Node, proxy: Operand) -> Node:
     return apply("surrogate", value, proxy)
 
 
+def checked(value: Node, condition: Node) -> Node:
+    """`value`, from a run that counts only if `condition`, of width one, holds in every lane at every step."""
+    return make("checked", [value, condition], None, value.dtype, value.width)
+
+
 def iota(width: int, dtype: str) -> Node:
     return const(0, dtype) if width == 1 else make("iota", (), None, dtype, width, varying=False)
 
@@ -181,13 +187,43 @@ def reduce(op: str, node: Node) -> Node:
     return node if node.width == 1 else make(op, [node], None, node.dtype)
 
 
+def sums(node: Node, groups: int) -> Node:
+    """The sums of `groups` equally long runs of consecutive components."""
+    if min(groups, node.width // groups) > NARROW:
+        return make("sums", [node], None, node.dtype, groups)
+    return separate_sums(node, groups)
+
+
+def separate_sums(node: Node, groups: int) -> Node:
+    """`sums` as one sum for each group, or one addition for each term, whichever takes fewer nodes."""
+    terms = node.width // groups
+    if groups < terms:
+        return concat([reduce("sum", node[n * terms : (n + 1) * terms]) for n in range(groups)])
+    return sum((node[k::terms] for k in range(1, terms)), node[::terms])
+
+
+def fetch(table: Node, index: Node) -> Node:
+    """Component k is `table[index[k]]`, for a table that all lanes share in memory, as the weights of `dense` are.
+
+    `index` holds whole numbers in a floating-point type. Any other value, NaN too, still reads inside the table.
+    """
+    if table.width == 1:
+        return widen(table, index.width)
+    inside = at_most(where(index > 0, index, 0), table.width - 1)
+    return make("fetch", [table, inside.to("i32")], None, table.dtype, index.width)
+
+
 def dense(x: Node, weights: Node, outputs: int, transposed: bool) -> Node:
     """W x, for weights that all lanes share: a row-major (outputs, inputs) matrix, or its transpose."""
     if min(x.width, outputs) > 1 and max(x.width, outputs) > NARROW:
         return make("dense", [x, weights], transposed, x.dtype, outputs)
-    out_stride, in_stride = (1, outputs) if transposed else (x.width, 1)
-    rows = [gather([weights], range(o * out_stride, weights.width, in_stride)[: x.width]) for o in range(outputs)]
-    return weights * x if x.width == 1 else concat([reduce("sum", row * x) for row in rows])
+    if x.width == 1:
+        return weights * x
+    if transposed:
+        rows = [weights[output::outputs] for output in range(outputs)]
+    else:
+        rows = [weights[output * x.width : (output + 1) * x.width] for output in range(outputs)]
+    return concat([reduce("sum", row * x) for row in rows])
 
 
 def ordered(roots: Iterable[Node], known: Container[Node] = ()) -> list[Node]:

@@ -11,12 +11,12 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from .functions import FUNCTIONS
-from .graph import Node, Operand, at_most, const, make, ordered, rewrite
+from .graph import Node, Operand, at_most, const, make, ordered, rewrite, separate_sums
 
 
 @dataclass(frozen=True)
 class Statement:
-    """`op` is "let", "barrier", "rows", "plane", "total", "outer" or "loop": see the methods of `Program`.
+    """`op` is "let", "barrier", "rows", "plane", "total", "outer", "scatter" or "loop": see the methods of `Program`.
 
     A loop reads `args` = (count, *first values) and defines `variables` = (index, *carried values). Its body ends
     with a "next" statement that holds the new carried values. After the loop the variables keep their last values.
@@ -111,6 +111,10 @@ class Program:
         """Add the sum over lanes of an outer product to a row-major matrix that only this worker uses."""
         self._write("outer", buffer, rows, columns, start)
 
+    def add_at(self, buffer: str, start: Node, index: Node, value: Node) -> None:
+        """Add each lane's `value[k]` at `start + index[k]`, in memory that only this worker uses."""
+        self._write("scatter", buffer, value, index, start)
+
     def let(self, *nodes: Node) -> None:
         """Evaluate here: ahead of a loop, or together, so that they share one pass over their components."""
         self.statements.append(Statement("let", nodes))
@@ -148,12 +152,14 @@ class Program:
         self.loop(at_most(self.integer("tiles") - first, share), lambda n: body(first + n))
 
     def lowered(self, native: Collection[str]) -> list[Statement]:
-        """The statements, with every function that is not `native` replaced by its definition."""
+        """The statements, with every function or "sums" that is not `native` replaced by its definition."""
         memo: dict[Node, Node] = {}
 
         def rule(node: Node) -> Node:
-            if node.op == "surrogate":
+            if node.op in ("surrogate", "checked"):
                 return node.args[0]
+            if node.op == "sums" and node.op not in native:
+                return separate_sums(node.args[0], node.width)
             if node.op in FUNCTIONS and node.op not in native:
                 definition = FUNCTIONS[node.op].define(*node.args)
                 return rewrite([definition], {arg: arg for arg in node.args}, rule)[0]

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from torch import Tensor
 
 from .gemm import blocking, multiply
-from .routine import channels_last, new_field, routine
+from .launch import channels_last, new_field, routine
 
 if TYPE_CHECKING:
     from .language import Number, Writer

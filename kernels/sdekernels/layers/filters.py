@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from torch import Tensor
 
-from .routine import dense, native_lanes, routine
+from .launch import native_lanes, routine, row_major
 
 if TYPE_CHECKING:
     from .language import Number, Writer
@@ -48,19 +48,24 @@ def apply(filters: Tensor, q: Tensor) -> Tensor:
     """(outputs, inputs, y, x) on (batch, inputs, y, x) gives (batch, outputs, y, x), in complex64."""
     out = q.new_empty(len(q), len(filters), *q.shape[2:])
     full = (len(q), *filters.shape)
-    _sums(dense(filters).expand(full), dense(q)[:, None].expand(full), out, False)
+    _sums(row_major(filters).expand(full), row_major(q)[:, None].expand(full), out, False)
     return out
 
 
 def filters_gradient(q: Tensor, seed: Tensor) -> Tensor:
     out = q.new_empty(seed.shape[1], *q.shape[1:])
     full = (len(q), *out.shape)
-    _sums(dense(q)[:, None].expand(full).movedim(0, 2), dense(seed)[:, :, None].expand(full).movedim(0, 2), out, True)
+    _sums(
+        row_major(q)[:, None].expand(full).movedim(0, 2),
+        row_major(seed)[:, :, None].expand(full).movedim(0, 2),
+        out,
+        True,
+    )
     return out
 
 
 def spectra_gradient(filters: Tensor, seed: Tensor) -> Tensor:
     out = seed.new_empty(len(seed), *filters.shape[1:])
     full = (*out.shape[:2], *seed.shape[1:])
-    _sums(dense(filters).transpose(0, 1).expand(full), dense(seed)[:, None].expand(full), out, True)
+    _sums(row_major(filters).transpose(0, 1).expand(full), row_major(seed)[:, None].expand(full), out, True)
     return out

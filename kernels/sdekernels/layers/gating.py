@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from torch import Tensor
 
-from .routine import channels_last, native_lanes, new_field, routine
+from .launch import channels_last, native_lanes, new_field, routine
 
 if TYPE_CHECKING:
     from .language import Number, Writer

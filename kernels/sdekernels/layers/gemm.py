@@ -1,4 +1,4 @@
-"""Small matrix products with their sums in registers."""
+"""Matrix products, cut into blocks whose sums fit the registers."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from .routine import native_lanes
+from .launch import native_lanes
 
 if TYPE_CHECKING:
     from .language import Number, Pointer, Writer
@@ -39,17 +39,11 @@ def multiply(
     (row_start, left_stride), (corner, right_stride) = left, right
     for column in k.range(columns, vectors * k.lanes):
         for row in k.range(rows, height):
-            starts, sums = [row_start(row + i) for i in range(height)], [k.registers(vectors) for _ in range(height)]
-            for d in k.range(depth):
-                line = corner + (d * right_stride + column)
-                factors = [line[j * k.lanes] for j in range(vectors)]
-                for start, totals in zip(starts, sums, strict=True):
-                    x = start.splat(d * left_stride)
-                    for total, factor in zip(totals, factors, strict=True):
-                        total[0] += x * factor
+            starts = [row_start(row + i) for i in range(height)]
+            sums = k.products(starts, left_stride, corner + column, right_stride, (depth, vectors))
             for i, totals in enumerate(sums):
                 for j, total in enumerate(totals):
-                    finish(row + i, column + j * k.lanes, total[0])
+                    finish(row + i, column + j * k.lanes, total)
 
 
 def multiply_into(

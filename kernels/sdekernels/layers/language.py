@@ -6,15 +6,18 @@ loops and lists unroll into registers. Memory is float32, and `pointer[i]` is th
 
 from __future__ import annotations
 
-import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 
-from ..cpu.matrices import _transposed
-from ..cpu.vectors import I32, I64, Builder, Value, constant
+from ..cpu import matrices
+from ..cpu.pointwise import pointwise
+from ..cpu.vectors import I64, Builder, Value, constant
+from ..ir.functions import clipped_exp
+from ..ir.graph import ordered, slot
 
 F32 = ir.FloatType()
 
@@ -89,23 +92,15 @@ class Pointer:
 
 
 class Writer:
-    """Writes `void kernel(int64 *block)`, which every worker runs.
+    """Writes one worker's code. Its `arguments` are the next item, the number of items, and then the kernel's own."""
 
-    The block holds the next item and worker, the number of items, the scratch's address and stride, and the arguments.
-    """
-
-    def __init__(self, lanes: int) -> None:
-        self.lanes, self.module, self.scratch_floats = lanes, ir.Module(), 0
-        function = ir.Function(self.module, ir.FunctionType(ir.VoidType(), [I64.as_pointer()]), "kernel")
-        self.builder = Builder(function.append_basic_block(), lanes)
-        self._block, self._words = function.args[0], 5
-        self._scratch = self._pointer(self._word(3) + self._claim(1) * self._word(4))
+    def __init__(self, builder: Builder, worker: Value, scratch: Value, arguments: Value) -> None:
+        self.builder, self.lanes, self.scratch_floats = builder, builder.lanes, 0
+        self._arguments, self._words = arguments, 2
+        self._scratch = Pointer(self, builder.bitcast(scratch, F32.as_pointer()))
 
     def _word(self, index: int) -> Number:
-        return Number(self, self.builder.load(self.builder.at(self._block, index)))
-
-    def _claim(self, index: int) -> Number:
-        return Number(self, self.builder.atomic_rmw("add", self.builder.at(self._block, index), I64(1), "monotonic"))
+        return Number(self, self.builder.load(self.builder.at(self._arguments, index)))
 
     def _pointer(self, address: Number) -> Pointer:
         return Pointer(self, self.builder.inttoptr(address.value, F32.as_pointer()))
@@ -132,10 +127,7 @@ class Writer:
         return self._scratch + self.scratch_floats
 
     def table(self, numbers: Sequence[float]) -> Pointer:
-        kind = ir.ArrayType(F32, len(numbers))
-        stored = ir.GlobalVariable(self.module, kind, self.module.get_unique_name("table"))
-        stored.initializer, stored.global_constant, stored.linkage = kind(list(numbers)), True, "internal"
-        return Pointer(self, stored.bitcast(F32.as_pointer()))
+        return Pointer(self, self.builder.table(np.array(numbers, np.float32), F32))
 
     def registers(self, count: int) -> list[Pointer]:
         """Vectors that start at zero and can change inside a loop. Each is at index 0 of its pointer."""
@@ -147,16 +139,8 @@ class Writer:
 
     def items(self) -> Iterator[Number]:
         """A loop over the launch's items, each of which goes to whichever worker is free."""
-        b = self.builder
-        head, body, after = (b.append_basic_block() for _ in range(3))
-        b.branch(head)
-        b.position_at_end(head)
-        item = self._claim(0)
-        b.cbranch(item < self._word(2), body, after)
-        b.position_at_end(body)
-        yield item
-        b.branch(head)
-        b.position_at_end(after)
+        with self.builder.claimed(self._arguments, self._word(1).value) as item:
+            yield Number(self, item)
 
     def range(self, stop: Number | int, step: int = 1) -> Iterator[Number]:
         with self.builder.counted(self.integer((stop + (step - 1)) // step)) as index:
@@ -165,12 +149,13 @@ class Writer:
     def function(self, body: Callable[..., None], pointers: int) -> Callable[..., None]:
         """`body` as a function of pointers that do not overlap, compiled once however often it is called."""
         kind = ir.FunctionType(ir.VoidType(), [F32.as_pointer()] * pointers)
-        function = ir.Function(self.module, kind, self.module.get_unique_name("part"))
+        caller = self.builder
+        function = ir.Function(caller.module, kind, caller.module.get_unique_name("part"))
         function.linkage = "internal"
         function.attributes.add("noinline")
         for argument in function.args:
             argument.add_attribute("noalias")
-        caller, self.builder = self.builder, Builder(function.append_basic_block(), self.lanes)
+        self.builder = Builder(function.append_basic_block(), self.lanes, caller.register_bits)
         body(*(Pointer(self, argument) for argument in function.args))
         self.builder.ret_void()
         self.builder = caller
@@ -192,7 +177,7 @@ class Writer:
 
     def transposed(self, rows: Sequence[Number]) -> list[Number]:
         """A square of vectors, turned about its diagonal."""
-        return [Number(self, value) for value in _transposed(self.builder, [row.value for row in rows])]
+        return [Number(self, value) for value in self.builder.transposed([row.value for row in rows])]
 
     def minimum(self, a: Number, b: Number | float) -> Number:
         """`b` where `a` is NaN."""
@@ -211,13 +196,31 @@ class Writer:
         return Number(self, self.builder.intrinsic("sqrt", x.value))
 
     def exp(self, x: Number) -> Number:
-        """Of x clipped to [-80, 80], which keeps the result and its reciprocal normal. NaN stays NaN."""
-        b, words = self.builder, ir.VectorType(I32, self.lanes)
-        x = x * math.log2(math.e)
-        x = self.where(x < -115, self.vector(-115), self.where(self.vector(115) < x, self.vector(115), x))
-        rounded = x + (2**23 + 127)  # its low bits are now the exponent of 2 ** round(x)
-        fraction, series = x - (rounded - (2**23 + 127)), self.vector(math.log(2) ** 6 / 720)
-        for n in range(5, -1, -1):
-            series = series * fraction + math.log(2) ** n / math.factorial(n)
-        power = b.shl(b.bitcast(rounded.value, words), constant(I32, [23] * self.lanes))
-        return series * Number(self, b.bitcast(power, x.value.type))
+        """Of x clipped to [-80, 80]."""
+        argument = slot("x", 0, "f32")
+        result, values = clipped_exp(argument), {argument: x.value}
+        for node in ordered([result], values):
+            values[node] = pointwise(self.builder, node, [values[arg] for arg in node.args])
+        return Number(self, values[result])
+
+    def products(
+        self,
+        starts: Sequence[Pointer],
+        stride: Number | int,
+        corner: Pointer,
+        step: Number | int,
+        shape: tuple[Any, int],
+    ) -> list[list[Number]]:
+        """result[i][j] = the sum over d of starts[i][d * stride] times vector j of the row at corner + d * step.
+
+        `shape` is the depth, and the number of vectors j.
+        """
+        b, (depth, vectors) = self.builder, shape
+        sums = matrices.products(
+            b,
+            (len(starts), [b.vector_type("f32")] * vectors),
+            self.integer(depth),
+            lambda i, d: starts[i].splat(Number(self, d) * stride).value,
+            lambda j, d: (corner + Number(self, d) * step)[j * self.lanes].value,
+        )
+        return [[Number(self, total) for total in row] for row in sums]

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .gemm import add_outer, blocking, multiply
-from .routine import channels_last, dense, new_field, routine
+from .launch import channels_last, new_field, routine, row_major
 
 if TYPE_CHECKING:
     from .language import Number, Writer
@@ -50,7 +50,7 @@ def convolve(x: Tensor, weight: Tensor, bias: Tensor, residual: Tensor | None, p
     outputs, inputs = weight.shape[:2]
     out, cells = new_field(x, outputs), x.numel() // inputs
     launch = routine(_write_convolution, *blocking(outputs), residual is not None)
-    arrays = channels_last(x), dense(weight.transpose(0, 1)), dense(bias)
+    arrays = channels_last(x), row_major(weight.transpose(0, 1)), row_major(bias)
     launch(-(-cells // CELLS), *arrays, 0 if residual is None else channels_last(residual), out, cells, inputs, outputs)
     return out
 

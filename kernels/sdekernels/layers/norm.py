@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from torch import Tensor
 
-from .routine import channels_last, dense, native_lanes, new_field, routine
+from .launch import channels_last, native_lanes, new_field, routine, row_major
 
 if TYPE_CHECKING:
     from .language import Number, Pointer, Writer
@@ -119,7 +119,7 @@ def _write_backward(k: Writer) -> None:
 
 def _launch(write: Callable[..., None], groups: int, x: Tensor, weight: Tensor, bias: Tensor, *others: Tensor) -> None:
     batch, width, ny, nx = x.shape
-    arrays = channels_last(x), dense(weight), dense(bias), *others
+    arrays = channels_last(x), row_major(weight), row_major(bias), *others
     routine(write, math.gcd(native_lanes(), width))(batch, ny, nx, width, width // groups, *arrays, scratch=2 * width)
 
 

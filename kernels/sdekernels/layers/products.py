@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from .fourier import Complex, FineGrid, lanes_for
-from .routine import dense, native_lanes, routine
+from .launch import native_lanes, routine, row_major
 
 if TYPE_CHECKING:
     from .language import Number, Pointer, Writer
@@ -110,7 +110,7 @@ def product(a: Tensor, b: Tensor, shape: tuple[int, int]) -> Tensor:
     out = a.new_empty(a.shape[1:])
     count = math.prod(out.shape[:-2])
     launch = routine(_write_product, lanes_for(shape, native_lanes()), shape, b.ndim < a.ndim)
-    launch(count, dense(a), dense(b), out, count)
+    launch(count, row_major(a), row_major(b), out, count)
     return out
 
 
@@ -119,5 +119,5 @@ def product_adjoint(a: Tensor, b: Tensor, seed: Tensor, shape: tuple[int, int]) 
     for_a, for_b = (torch.empty_like(x, memory_format=torch.contiguous_format) for x in (a, b))
     count = math.prod(seed.shape[:-2])
     launch = routine(_write_adjoint, lanes_for(shape, native_lanes()), shape, b.ndim < a.ndim)
-    launch(count, dense(a), dense(b), dense(seed), for_a, for_b, count)
+    launch(count, row_major(a), row_major(b), row_major(seed), for_a, for_b, count)
     return for_a, for_b

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from .gemm import add_outer, blocking, multiply_into
-from .routine import channels_last, dense, new_field, routine
+from .launch import channels_last, new_field, routine, row_major
 
 if TYPE_CHECKING:
     from .language import Number, Pointer, Writer
@@ -205,7 +205,7 @@ def convolve(x: Tensor, weight: Tensor, bias: Tensor, residual: Tensor | None, p
     (lanes, *block), points = blocking(outputs, inputs), x.new_empty(POINTS, inputs * outputs + SKEW)
     routine(_write_weights, lanes)(inputs, weight.resolve_neg(), points, outputs, inputs, *weight.stride())
     launch = routine(_write_convolution, lanes, *block, residual is not None)
-    arrays = channels_last(x), points, dense(bias), 0 if residual is None else channels_last(residual), out
+    arrays = channels_last(x), points, row_major(bias), 0 if residual is None else channels_last(residual), out
     launch(-(-geometry[0] // GROUP), *arrays, *geometry, scratch=_scratch(GROUP, inputs, outputs))
     return out
 

@@ -1,4 +1,7 @@
-"""Launches a `Trajectory`'s kernels on tensors, under autograd."""
+"""Launches a `Trajectory`'s kernels on tensors, under autograd.
+
+`inputs` are the tensors that can have gradients, in this order: the state, "shared", "own", and the tables.
+"""
 
 from __future__ import annotations
 
@@ -8,10 +11,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..ir.evaluate import evaluator
+from ..ir.evaluate import CheckFailed, evaluator
 from ..ir.graph import Node
 from ..runtime import backends
-from ..runtime.verify import agree, require, verified
+from ..runtime.verify import agree, trusted
 from .events import Events
 from .layout import Keys
 from .trajectory import Trajectory, Variant
@@ -33,137 +36,167 @@ class Run(NamedTuple):
     stretch: int  # events between checkpoints
     numbers: Tensor
     given: Callable[[], Sequence[Tensor]]
+    rows: Tensor | None = None  # (events, tables) int64: the row of each table that each event reads
 
 
-def solve(trajectory: Trajectory, run: Run, state: Tensor, shared: Tensor, own: Tensor) -> tuple[Tensor, Tensor]:
-    """The last state (members, width) and the outputs (outputs, members, visible). All inputs are contiguous."""
-    given = run.given()
+def solve(
+    trajectory: Trajectory, run: Run, state: Tensor, shared: Tensor, own: Tensor, tables: Sequence[Tensor] = ()
+) -> tuple[Tensor, Tensor]:
+    """The last state (members, width) and the outputs (outputs, members, visible). All inputs are contiguous.
+
+    Raises `CheckFailed` if a member fails one of the step's checks.
+    """
+    given, inputs = run.given(), (state, shared, own, *tables)
     if torch.is_grad_enabled():
         if any(part.requires_grad for part in given):
-            return reference(trajectory, run, state, shared, own)
-        if state.requires_grad or shared.requires_grad or own.requires_grad:
-            return _Solve.apply(trajectory, run, state, shared, own, given)
-    return _forward(trajectory, run, state, shared, own, given, None)
+            return reference(trajectory, run, inputs)
+        if any(x.requires_grad for x in inputs):
+            return _Solve.apply(trajectory, run, given, *inputs)
+    return _forward(trajectory, run, inputs, given, None)
 
 
-def reference(trajectory: Trajectory, run: Run, state: Tensor, shared: Tensor, own: Tensor) -> tuple[Tensor, Tensor]:
+def reference(trajectory: Trajectory, run: Run, inputs: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
     """`solve` in torch operations, for the derivatives that the backward kernel does not give."""
     evaluate = evaluator([trajectory.step])
-    inputs = {"numbers": run.numbers, "shared": shared, "own": own}
+    state, shared, own, *tables = inputs
+    values = {"numbers": run.numbers, "shared": shared, "own": own}
 
     def read(node: Node) -> Tensor:
         name, offset = node.attr
-        return inputs[name][..., offset : offset + node.width]
+        return values[name][..., offset : offset + node.width]
 
-    outputs, noise = [state] * run.initial, run.given()
-    for clock, index in zip(run.events.clock, run.events.index, strict=True):
-        _, output, given, kept = index.tolist()
+    events, noise = run.events, run.given()
+    outputs = [state] if run.initial else []
+    for n, (_, output, given, kept) in enumerate(events.index.tolist()):
+        step = events.column("step")[n : n + 1]
         for k, width in enumerate(trajectory.noise):
-            drawn = (run.backend, run.keys, index[:1], run.events.stream + k, len(state), width, state.dtype)
-            inputs[f"noise{k}"] = noise[k][given] if given >= 0 else normals(*drawn)[0]
-        inputs |= {"state": state, "clock": clock}
+            drawn = run.backend, run.keys, step, events.stream + k, len(state), width, state.dtype
+            values[f"noise{k}"] = noise[k][given] if given >= 0 else normals(*drawn)[0]
+        if run.rows is not None:
+            for name, table, row in zip(trajectory.table_names, tables, run.rows[n].tolist(), strict=True):
+                values[name] = table[row]
+        values |= {"state": state, "clock": events.clock[n]}
         (result,) = evaluate(read)
-        state = result if kept else state
-        outputs += [result] * (output >= 0)
-    return state, (torch.stack(outputs) if outputs else state[None][:0])[..., : trajectory.visible]
+        if kept:
+            state = result
+        if output >= 0:
+            outputs.append(result)
+    stacked = torch.stack(outputs) if outputs else state[None][:0]
+    return state, stacked[..., : trajectory.visible]
 
 
-def _arguments(run: Run, members: int, shared: Tensor, own: Tensor, given: Sequence[Tensor]) -> dict[str, Any]:
-    arguments: dict[str, Any] = {"members": members, "count": run.events.clock.shape[0], "stretch": run.stretch}
+def _arguments(trajectory: Trajectory, run: Run, inputs: Sequence[Tensor], given: Sequence[Tensor]) -> dict[str, Any]:
+    """What the forward and the backward kernel both take."""
+    state, shared, own, *tables = inputs
+    arguments = {"members": state.shape[0], "count": run.events.clock.shape[0], "stretch": run.stretch}
+    arguments |= {"state": state, "numbers": run.numbers, "shared": shared, "own": own, "table_rows": run.rows}
     arguments |= {f"given{k}": part for k, part in enumerate(given)}
-    inputs = {"numbers": run.numbers, "shared": shared, "own": own}
-    return {**arguments, **inputs, **run.keys.arguments, **run.events.arguments}
+    arguments |= zip(trajectory.table_names, tables, strict=True)
+    return arguments | run.keys.arguments | run.events.arguments
 
 
 def _forward(
-    trajectory: Trajectory,
-    run: Run,
-    state: Tensor,
-    shared: Tensor,
-    own: Tensor,
-    given: Sequence[Tensor],
-    checkpoints: Tensor | None,
+    trajectory: Trajectory, run: Run, inputs: Sequence[Tensor], given: Sequence[Tensor], checkpoints: Tensor | None
 ) -> tuple[Tensor, Tensor]:
+    state = inputs[0]
     members = state.shape[0]
     last = backends.empty(state.shape, state.dtype, state.device)
     out = backends.empty((run.outputs, members, trajectory.visible), state.dtype, state.device)
     if run.initial:
         out[0] = state[:, : trajectory.visible]
+    failed = None if trajectory.passes is None else state.new_empty(members)
     kernel = trajectory.kernels(run.backend, run.variant)
     tiles = -(-members // kernel.lanes)
-    arguments = _arguments(run, members, shared, own, given)
-    arguments |= {"state": state, "last": last, "out": out, "keep": int(checkpoints is not None)}
+    arguments = _arguments(trajectory, run, inputs, given)
+    arguments |= {"last": last, "out": out, "failed": failed, "keep": int(checkpoints is not None)}
     arguments["checkpoints"] = last if checkpoints is None else checkpoints
     kernel(tiles, kernel.workers(tiles, arguments["count"] * trajectory.work), arguments)
+    if failed is not None and failed.any():
+        raise CheckFailed
     return last, out
 
 
-def gradient_inputs(shared: bool, own: bool) -> tuple[str, ...]:
-    """Names a backward kernel by the parameters whose gradients it computes."""
-    return ("shared",) * shared + ("own",) * own
+def gradient_inputs(shared: bool, own: bool, *tables: bool) -> tuple[str, ...]:
+    """Names a backward kernel by the inputs, beside the state, whose gradients it computes."""
+    needed = {"shared": shared, "own": own} | {f"table{k}": need for k, need in enumerate(tables)}
+    return tuple(name for name, need in needed.items() if need)
 
 
 def _backward(
-    trajectory: Trajectory, run: Run, saved: Sequence[Tensor], cotangents: Sequence[Tensor], needed: Sequence[bool]
+    trajectory: Trajectory,
+    run: Run,
+    inputs: Sequence[Tensor],
+    checkpoints: Tensor,
+    cotangents: Sequence[Tensor],
+    needed: Sequence[bool],
 ) -> list[Tensor | None]:
-    (state, shared, own, checkpoints), (d_last, d_out) = saved, cotangents
+    state, shared, own, *tables = inputs
+    d_last, d_out = cotangents
     gradients = gradient_inputs(*needed[1:])
     kernel = trajectory.kernels(run.backend, run.variant, gradients)
-    members, lanes = state.shape[0], kernel.lanes
-    tiles, planes = -(-members // lanes), -(-shared.numel() // lanes) * needed[1]
-    tape = run.stretch * trajectory.adjoint(gradients).tape * lanes
-    arguments = _arguments(run, members, shared, own, run.given())
-    memory = tape * state.itemsize + planes * lanes * 16
+    tiles = -(-state.shape[0] // kernel.lanes)
+    planes = -(-shared.numel() // kernel.lanes) if "shared" in gradients else 0
+    tape = run.stretch * trajectory.adjoint(gradients).tape * kernel.lanes
+    wanted = {name: table for name, table in zip(trajectory.table_names, tables, strict=True) if name in gradients}
+    # Each worker sums the gradients of what members share in memory of its own.
+    summed = [name for name in wanted if name not in trajectory.own_widths]
+    memory = tape * state.itemsize + planes * kernel.lanes * 16 + sum(wanted[name].nbytes for name in summed)
+    arguments = _arguments(trajectory, run, inputs, run.given())
     workers = kernel.workers(tiles, 4 * arguments["count"] * trajectory.work, memory)
-    d_state, d_own = torch.empty_like(state), torch.empty_like(own)
-    d_shared = state.new_zeros((workers, planes * lanes), dtype=torch.float64)
+    found = {"state": torch.empty_like(state), "own": torch.empty_like(own)}
+    found["shared"] = state.new_zeros((workers, planes * kernel.lanes), dtype=torch.float64)
+    for name, table in wanted.items():
+        found[name] = table.new_zeros((workers, *table.shape) if name in summed else table.shape)
+        arguments[f"{name}_size"] = table.numel()
+    arguments |= {f"d_{name}": gradient for name, gradient in found.items()}
     arguments |= {"checkpoints": checkpoints, "d_last": d_last.contiguous(), "d_out": d_out.contiguous()}
-    arguments |= {"d_state": d_state, "d_own": d_own, "d_shared": d_shared, "sum_planes": planes}
-    arguments["partial"] = state.new_zeros(d_shared.shape)
+    arguments |= {"partial": state.new_zeros(found["shared"].shape), "sum_planes": planes}
     arguments["tape"] = backends.empty((workers, tape), state.dtype, state.device)
     kernel(tiles, workers, arguments)
     if run.initial:
-        d_state[:, : trajectory.visible] += d_out[0]
-    summed = d_shared.sum(0)[: shared.numel()].to(state.dtype) if needed[1] else None
-    return [d_state, summed, d_own if needed[2] else None]
+        found["state"][:, : trajectory.visible] += d_out[0]
+    found["shared"] = found["shared"].sum(0)[: shared.numel()].to(state.dtype)
+    found |= {name: found[name].sum(0) for name in summed}
+    names = "state", "shared", "own", *trajectory.table_names
+    return [found[name] if need else None for name, need in zip(names, needed, strict=True)]
 
 
-def _verify_backward(trajectory: Trajectory, run: Run, saved: Sequence[Tensor], needed: Sequence[bool]) -> None:
+def _backward_agrees(
+    trajectory: Trajectory, run: Run, inputs: Sequence[Tensor], checkpoints: Tensor, needed: Sequence[bool]
+) -> bool:
     """Compare the gradient of the first event with autograd's."""
-    index = run.events.index[:1].clone()
-    index[:, 1] = 0
-    first = run._replace(events=Events(run.events.clock[:1], index, run.events.stream), outputs=1, initial=False)
-    state = saved[0]
+    events = Events(run.events.clock[:1], run.events.index[:1].clone(), run.events.stream)
+    events.column("output").zero_()
+    first = run._replace(events=events, outputs=1, initial=False)
+    state = inputs[0]
     uneven = torch.arange(state.numel(), device=state.device).view(state.shape) % 7 + 1  # a plain sum may be conserved
     cotangents = torch.zeros_like(state), uneven[None, :, : trajectory.visible].to(state.dtype)
-    found = _backward(trajectory, first, saved, cotangents, needed)
-    expected = _by_torch(trajectory, first, saved[:3], cotangents, needed)
+    found = _backward(trajectory, first, inputs, checkpoints, cotangents, needed)
+    expected = _by_torch(trajectory, first, inputs, cotangents, needed)
     scale = float(uneven.sum()) ** 0.5 * (1 + float(state.detach().nan_to_num(0, 0, 0).abs().max()))
     pairs = [(a, b) for a, b in zip(found, expected, strict=True) if a is not None and b is not None]
-    require(all(agree(a.where(b.isfinite(), b), b, scale=scale) for a, b in pairs), "backward")
+    return all(agree(a.where(b.isfinite(), b), b, scale=scale) for a, b in pairs)
 
 
 class _Solve(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, trajectory: Trajectory, run: Run, state: Tensor, shared: Tensor, own: Tensor, given: Any
-    ) -> Any:
+    def forward(ctx: Any, trajectory: Trajectory, run: Run, given: Sequence[Tensor], *inputs: Tensor) -> Any:
+        state = inputs[0]
         count = -(-run.events.clock.shape[0] // run.stretch)
         checkpoints = backends.empty((count, *state.shape), state.dtype, state.device)
         ctx.trajectory, ctx.run = trajectory, run
-        ctx.save_for_backward(state, shared, own, checkpoints)
-        return _forward(trajectory, run, state, shared, own, given, checkpoints)
+        ctx.save_for_backward(checkpoints, *inputs)
+        return _forward(trajectory, run, inputs, given, checkpoints)
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor) -> tuple[Tensor | None, ...]:
-        trajectory, run, needed, saved = ctx.trajectory, ctx.run, ctx.needs_input_grad[2:5], ctx.saved_tensors
-        if torch.is_grad_enabled() or not all(map(backends.is_plain, cotangents)):  # a second derivative, or vmap
-            return None, None, *_by_torch(trajectory, run, saved[:3], cotangents, needed), None
-        kernel = trajectory.kernels(run.backend, run.variant, gradient_inputs(*needed[1:]))
-        if kernel not in verified:
-            _verify_backward(trajectory, run, saved, needed)
-            verified.add(kernel)
-        return None, None, *_backward(trajectory, run, saved, cotangents, needed), None
+        trajectory, run, needed = ctx.trajectory, ctx.run, ctx.needs_input_grad[3:]
+        checkpoints, *inputs = ctx.saved_tensors
+        plain = not torch.is_grad_enabled() and all(map(backends.is_plain, cotangents))  # no second derivative or vmap
+        key = trajectory, run.backend, run.variant, needed[1:]
+        if plain and trusted(key, "backward", lambda: _backward_agrees(trajectory, run, inputs, checkpoints, needed)):
+            return None, None, None, *_backward(trajectory, run, inputs, checkpoints, cotangents, needed)
+        return None, None, None, *_by_torch(trajectory, run, inputs, cotangents, needed)
 
 
 def _by_torch(
@@ -172,16 +205,13 @@ def _by_torch(
     higher = torch.is_grad_enabled()
     with torch.enable_grad():
         inputs = [x.view_as(x) for x in inputs]  # one input may be computed from another: these are partial derivatives
-        pairs: list[Any] = [
-            pair for pair in zip(reference(trajectory, run, *inputs), cotangents, strict=True) if pair[0].requires_grad
-        ]
+        results = reference(trajectory, run, inputs)
+        pairs: list[Any] = [pair for pair in zip(results, cotangents, strict=True) if pair[0].requires_grad]
+        if not higher and all(map(backends.is_plain, cotangents)):
+            # Given cotangents, autograd takes a second to import SymPy.
+            pairs = [((output * cotangent).sum(), None) for output, cotangent in pairs]
     if not pairs:
         return [None] * len(inputs)
-    if not higher and all(
-        map(backends.is_plain, cotangents)
-    ):  # given cotangents, autograd takes a second to import SymPy
-        with torch.enable_grad():
-            pairs = [((output * cotangent).sum(), None) for output, cotangent in pairs]
     outputs, cotangents = zip(*pairs, strict=True)
     wanted = [x for x, need in zip(inputs, needed, strict=True) if need]
     found = iter(torch.autograd.grad(outputs, wanted, cotangents, create_graph=higher, allow_unused=True))

@@ -13,7 +13,7 @@ from ..ir.evaluate import evaluator
 from ..ir.graph import Node, bind, const, slot, slots, widen
 from ..ir.program import Program
 from ..runtime import backends
-from ..runtime.verify import agree, require, verified
+from ..runtime.verify import agree, trusted
 from .events import Event, Events
 from .layout import FieldTile, Keys, Runs, split_field
 from .walk import normals
@@ -88,12 +88,16 @@ class Pointwise:
         for name in self._output_names:
             arguments[name] = result = place.empty()
             results.append(result)
-        kernel = self._kernels(place.backend, tuple(kinds), place.keys.each, place.runs)
-        kernel(place.tiles, kernel.workers(place.tiles, self._work), arguments)
-        if kernel not in verified:
-            require(all(map(agree, results, self.reference(place, row, operands))), "step")
-            verified.add(kernel)
-        return results
+        variant = place.backend, tuple(kinds), place.keys.each, place.runs
+
+        def run() -> list[torch.Tensor]:
+            kernel = self._kernels(*variant)
+            kernel(place.tiles, kernel.workers(place.tiles, self._work), arguments)
+            return results
+
+        if trusted((self, variant), "step", lambda: all(map(agree, run(), self.reference(place, row, operands)))):
+            return run()
+        return [result.copy_(x) for result, x in zip(results, self.reference(place, row, operands), strict=True)]
 
     def reference(self, place: Place, row: int, operands: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """`launch` in torch operations."""
@@ -104,9 +108,8 @@ class Pointwise:
             if name != "noise":
                 return operands[self.reads.index(k)] if name == "x" else events.clock[row, k]
             field = place.members, place.size, events.clock.dtype
-            return normals(place.backend, place.keys, events.index[row, :1], events.stream + k, *field).view(
-                place.shape
-            )
+            step = events.column("step")[row : row + 1]
+            return normals(place.backend, place.keys, step, events.stream + k, *field).view(place.shape)
 
         return [x.to(events.clock.device).expand(place.shape) for x in evaluator(self.outputs)(read)]
 

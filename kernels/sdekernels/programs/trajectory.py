@@ -1,5 +1,8 @@
 """The fused trajectory: a whole time loop in one kernel, and its exact gradient in another.
 
+    for each event:  result = step(state, clock, noise, parameters, this event's rows of the tables)
+                     out[event.output] = result, if it has an output;  state = result, if it is kept
+
 The forward kernel keeps the state every `stretch` steps. The backward kernel takes those stretches last to first: it
 runs one again, drawing the same noise and keeping what the derivative needs on a short tape, and then sweeps it back.
 """
@@ -7,14 +10,16 @@ runs one again, drawing the same noise and keeping what the derivative needs on 
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ..ir.derivatives import cotangent_of, named, vjp
-from ..ir.graph import Node, at_most, bind, concat, const, ordered, rewrite, slot, where, widen
+from ..ir.derivatives import named
+from ..ir.graph import Node, at_most, bind, concat, const, ordered, rewrite, where, widen
 from ..ir.program import Program
 from ..runtime import backends
+from .adjoint import Adjoint
 from .events import Event
 from .layout import MemberTile
 
@@ -27,22 +32,47 @@ class Variant(NamedTuple):
     noise: str
 
 
+class Table(NamedTuple):
+    """Each event reads one row of it. It is (rows, width), or (rows, members, width) if members have their `own`."""
+
+    width: int
+    own: bool
+
+
 @dataclass(frozen=True, eq=False)
 class Trajectory:
     """Kernels for the recurrence state <- `step`, a graph over these slots:
 
     "state"; "clock"; "noise0", "noise1", ..., as wide as `noise` says; "numbers" (constants); "shared" (parameters
-    of all members); and "own" (each member's parameters, `own` wide). Outputs are the state's first `visible` numbers.
+    of all members); "own" (each member's parameters, `own` wide); and "table0", "table1", ..., as `tables` says.
+    Outputs are the state's first `visible` numbers.
     """
 
     step: Node
     visible: int
     noise: tuple[int, ...]
     own: int
+    tables: tuple[Table, ...] = ()
 
     @functools.cached_property
     def kernels(self) -> backends.Kernels:
         return backends.Kernels(self.build)
+
+    @functools.cached_property
+    def table_names(self) -> list[str]:
+        return [f"table{k}" for k in range(len(self.tables))]
+
+    @functools.cached_property
+    def own_widths(self) -> dict[str, int]:
+        """The inputs of which each member has a row of its own."""
+        tables = zip(self.table_names, self.tables, strict=True)
+        return {"own": self.own} | {name: table.width for name, table in tables if table.own}
+
+    @functools.cached_property
+    def passes(self) -> Node | None:
+        """Whether a member passes all of a step's checks, if it has any."""
+        conditions = [x.args[1] for x in ordered([self.step]) if x.op == "checked"]
+        return functools.reduce(operator.and_, dict.fromkeys(conditions)) if conditions else None
 
     @functools.cached_property
     def work(self) -> int:
@@ -52,7 +82,9 @@ class Trajectory:
 
     @functools.cached_property
     def widest(self) -> int:
-        return max(x.width for x in ordered([self.step]) if x.args or not named("shared")(x))
+        """The width of the widest value that a lane holds."""
+        in_memory = named("shared", *(name for name in self.table_names if name not in self.own_widths))
+        return max(x.width for x in ordered([self.step]) if not in_memory(x))
 
     def variant(self, backend: str, members: int, each: bool, noise: str) -> Variant:
         return Variant(backends.module(backend).lanes(self.step.dtype, members, self.widest), each, noise)
@@ -61,42 +93,17 @@ class Trajectory:
         """The forward program, or the backward one for the state and the inputs named in `gradients`."""
         program = Program(variant.lanes)
         if gradients is None:
-            program.tiles(lambda tile: _Sweep(self, program, variant, tile).forward())
+            program.tiles(lambda tile: _Pass(self, program, variant, tile).forward())
         else:
-            program.tiles(lambda tile: _Sweep(self, program, variant, tile).backward(self.adjoint(gradients)))
+            program.tiles(lambda tile: _BackwardPass(self, program, variant, tile).backward(self.adjoint(gradients)))
         return program
 
     @functools.cached_property
-    def adjoint(self) -> Callable[[tuple[str, ...]], _Adjoint]:
-        return functools.cache(functools.partial(_Adjoint, self))
+    def adjoint(self) -> Callable[[tuple[str, ...]], Adjoint]:
+        return functools.cache(functools.partial(Adjoint, self.step, self.own_widths))
 
 
-class _Adjoint:
-    """A step's derivative, in terms of the slot "cotangent" and of `kept`: the forward values that go on the tape."""
-
-    def __init__(self, trajectory: Trajectory, gradients: tuple[str, ...]) -> None:
-        step = trajectory.step
-        pullback = vjp([step], [slot("cotangent", 0, step.dtype, step.width)], named("state", *gradients))
-        self.state = cotangent_of(slot("state", 0, step.dtype, step.width), pullback.leaves)
-        self.own = (
-            [cotangent_of(slot("own", 0, step.dtype, trajectory.own), pullback.leaves)] if "own" in gradients else []
-        )
-        self.shared = {leaf: x for leaf, x in pullback.leaves.items() if named("shared")(leaf)}
-        self.outers = [(weights.attr[1], left, right) for weights, left, right in pullback.outers]
-        self.roots = [self.state, *self.own, *self.shared.values(), *(x for outer in self.outers for x in outer[1:])]
-        moving: set[Node] = set()
-        for node in ordered([step, *self.roots]):
-            drawn = node.op == "slot" and node.attr[0].startswith(("state", "noise"))
-            if drawn or any(arg in moving for arg in node.args):
-                moving.add(node)
-        forward = set(ordered([step]))
-        stored = {x for x in moving if x.real and x.op != "gather" and (x in forward or x.op == "slot")}
-        reached = [*self.roots, *(arg for node in ordered(self.roots, stored) for arg in node.args)]
-        self.kept = list(dict.fromkeys(x for x in reached if x in stored))
-        self.tape = sum(x.width for x in self.kept)
-
-
-class _Sweep:
+class _Pass:
     """Builds one tile's pass over the events."""
 
     def __init__(self, trajectory: Trajectory, program: Program, variant: Variant, number: Node) -> None:
@@ -117,18 +124,30 @@ class _Sweep:
     def length(self, stretch: Node) -> Node:
         return at_most(self.count - stretch * self.stretch, self.stretch)
 
+    def table_row(self, name: str, event: Event) -> Node:
+        names = self.trajectory.table_names
+        return self.program.load("table_rows", "i64", event.row * len(names) + names.index(name))
+
+    def table(self, name: str, table: Table, event: Event) -> Node | Callable[[int, int], Node]:
+        row = self.table_row(name, event)
+        if table.own:
+            return self.read(name, table.width, row, repeat=True)
+        return lambda offset, width: self.program.load(name, self.dtype, row * table.width + offset, width)
+
     def bound(self, roots: Sequence[Node], event: Event, **inputs: Node) -> list[Node]:
+        tables = zip(self.trajectory.table_names, self.trajectory.tables, strict=True)
         return bind(
             roots,
             clock=lambda column, _: event.clock(self.dtype, column),
             numbers=functools.partial(self.program.load, "numbers", self.dtype),
             shared=functools.partial(self.program.load, "shared", self.dtype),
             own=self.own,
+            **{name: self.table(name, table, event) for name, table in tables},
             **inputs,
         )
 
-    def advance(self, event: Event, state: Node, kept: Sequence[Node] = ()) -> list[Node]:
-        """The state to go on from, the step's result, and the values of `kept`."""
+    def advance(self, event: Event, state: Node, also: Sequence[Node] = ()) -> list[Node]:
+        """The state to go on from, the step's result, and the values of `also`."""
         widths = list(enumerate(self.trajectory.noise))
 
         def given() -> list[Node]:
@@ -141,29 +160,40 @@ class _Sweep:
         if self.variant.noise == "mixed":
             noise = self.program.when(event.given >= 0, given, *noise)
         parts = {f"noise{k}": part for k, part in enumerate(noise)}
-        result, *values = self.bound([self.trajectory.step, *kept], event, state=state, **parts)
+        result, *values = self.bound([self.trajectory.step, *also], event, state=state, **parts)
         self.program.let(result, *values)
-        return [result if self.variant.noise == "drawn" else where(event.kept, result, state), result, *values]
+        following = result if self.variant.noise == "drawn" else where(event.kept, result, state)
+        return [following, result, *values]
 
     def forward(self) -> None:
-        program = self.program
+        """With checks, a second value is carried beside the state: 1 for a member that has failed one, or else 0."""
+        program, visible = self.program, self.trajectory.visible
+        checks = [] if self.trajectory.passes is None else [self.trajectory.passes]
 
-        def run_stretch(stretch: Node, first: Node) -> list[Node]:
-            def step(n: Node, state: Node) -> list[Node]:
+        def run_stretch(stretch: Node, first: Node, *failed: Node) -> list[Node]:
+            def step(n: Node, state: Node, *failed: Node) -> list[Node]:
                 event = Event(program, stretch * self.stretch + n)
-                state, result = self.advance(event, state)
-                program.when(
-                    event.output >= 0, lambda: self.write("out", result[: self.trajectory.visible], event.output)
-                )
-                return [state]
+                state, result, *passed = self.advance(event, state, checks)
+                program.when(event.output >= 0, lambda: self.write("out", result[:visible], event.output))
+                return [state, *(where(now, before, 1) for now, before in zip(passed, failed, strict=True))]
 
             program.when(program.integer("keep").ne(0), lambda: self.write("checkpoints", first, stretch))
-            return program.loop(self.length(stretch), step, first)
+            return program.loop(self.length(stretch), step, first, *failed)
 
-        self.write("last", *program.loop(self.stretches, run_stretch, self.read("state", self.width, repeat=True)))
+        first = self.read("state", self.width, repeat=True)
+        results = program.loop(self.stretches, run_stretch, first, *(program.zeros(self.dtype) for _ in checks))
+        for buffer, value in zip(("last", "failed"), results, strict=False):
+            self.write(buffer, value)
 
-    def backward(self, adjoint: _Adjoint) -> None:
+
+class _BackwardPass(_Pass):
+    """Builds one tile's pass back over the events."""
+
+    def backward(self, adjoint: Adjoint) -> None:
+        """Carries the state's cotangent and that of "own" throughout, and those of "shared" over a stretch."""
         program = self.program
+        shared = {leaf: x for leaf, x in adjoint.shared.items() if named("shared")(leaf)}
+        own = [adjoint.own["own"]] if "own" in adjoint.own else []
 
         def run_stretch(done: Node, *carried: Node) -> list[Node]:
             stretch = self.stretches - 1 - done
@@ -175,67 +205,100 @@ class _Sweep:
                     program.store_plane("tape", plane, value)
                 return [state]
 
-            def reverse(n: Node, *carried: Node) -> list[Node]:
-                return self.reverse(adjoint, Event(program, start + length - 1 - n), length - 1 - n, *carried)
+            def reverse(done: Node, later: Node, *sums: Node) -> list[Node]:
+                n = length - 1 - done
+                running = list(zip([*own, *shared.values()], sums, strict=True))
+                return self.reverse(adjoint, Event(program, start + n), n, later, running)
 
             program.loop(length, replay, self.read("checkpoints", self.width, stretch, repeat=True))
             program.barrier()
-            zeros = [program.zeros(self.dtype, x.width) for x in adjoint.shared.values()]
+            zeros = [program.zeros(self.dtype, x.width) for x in shared.values()]
             results = program.loop(length, reverse, *carried, *zeros)
-            if adjoint.shared or adjoint.outers:
-                self.collect(adjoint, results[len(carried) :])
+            for leaf, total in zip(shared, results[len(carried) :], strict=True):
+                program.add_total("partial", self.partial + leaf.attr[1], total)
+            if shared or any(named("shared")(leaf) for leaf, _, _ in adjoint.outers + adjoint.scatters):
+                self.collect()
             program.barrier()
             return results[: len(carried)]
 
-        own = [program.zeros(self.dtype, x.width) for x in adjoint.own]
-        results = program.loop(self.stretches, run_stretch, self.read("d_last", self.width), *own)
+        zeros = [program.zeros(self.dtype, x.width) for x in own]
+        results = program.loop(self.stretches, run_stretch, self.read("d_last", self.width), *zeros)
         for buffer, value in zip(("d_state", "d_own"), results, strict=False):
             self.write(buffer, value)
 
-    def planes(self, adjoint: _Adjoint, n: Node) -> list[Node]:
+    def planes(self, adjoint: Adjoint, n: Node) -> list[Node]:
         """Where step n of a stretch keeps each value on this worker's tape."""
         start = (self.program.worker * self.stretch + n) * adjoint.tape
         return [start + sum(x.width for x in adjoint.kept[:k]) for k in range(len(adjoint.kept))]
 
     @property
-    def sums(self) -> Node:
-        """The first plane of this worker's parameter gradients."""
+    def first_plane(self) -> Node:
+        """Where this worker's gradients of "shared" start, in planes."""
         return self.program.worker * self.program.integer("sum_planes")
 
-    def reverse(self, adjoint: _Adjoint, event: Event, n: Node, later: Node, *sums: Node) -> list[Node]:
-        """Pull the cotangent `later` back through one event, and add to the parameters' running `sums`."""
-        program, visible, sides = self.program, self.trajectory.visible, self.variant.noise != "drawn"
-        cotangent = where(event.kept, later, 0) if sides else later
+    @property
+    def partial(self) -> Node:
+        """The same place, in numbers."""
+        return self.first_plane * self.program.lanes
+
+    def gradient_of(self, leaf: Node, event: Event) -> tuple[str, Node]:
+        """The buffer and the place where this worker sums the gradient of a slot that all members share."""
+        name, offset = leaf.attr
+        if name == "shared":
+            return "partial", self.partial + offset
+        width = self.trajectory.tables[self.trajectory.table_names.index(name)].width
+        first = self.program.worker * self.program.integer(f"{name}_size")
+        return f"d_{name}", first + self.table_row(name, event) * width + offset
+
+    def cotangent(self, event: Event, later: Node) -> Node:
+        """The cotangent of an event's result: from the events after it, and from its output."""
+        visible = self.trajectory.visible
+        onward = later if self.variant.noise == "drawn" else where(event.kept, later, 0)
 
         def with_output() -> list[Node]:
             seen = self.read("d_out", visible, event.output)
             hidden = [widen(const(0, self.dtype), self.width - visible)] if visible < self.width else []
-            return [cotangent + concat([seen, *hidden])]
+            return [onward + concat([seen, *hidden])]
 
-        (total,) = program.when(event.output >= 0, with_output, cotangent)
+        return self.program.when(event.output >= 0, with_output, onward)[0]
+
+    def reverse(
+        self, adjoint: Adjoint, event: Event, n: Node, later: Node, running: Sequence[tuple[Node, Node]]
+    ) -> list[Node]:
+        """Pull the cotangent `later` back through one event. `running` pairs roots of the adjoint with their sums."""
+        program = self.program
         places = zip(adjoint.kept, self.planes(adjoint, n), strict=True)
         taped = {x: program.load_plane("tape", self.dtype, plane, x.width) for x, plane in places}
-        earlier, *values = self.bound(rewrite(adjoint.roots, taped), event, cotangent=total)
-        results = [earlier + where(event.kept, 0, later) if sides else earlier]
-        results += [old + new for old, new in zip(sums, values, strict=False)]
-        factors = values[len(sums) :]
-        program.let(*results, *factors)
-        for (offset, _, _), left, right in zip(adjoint.outers, factors[::2], factors[1::2], strict=True):
-            program.add_outer("partial", self.sums * program.lanes + offset, left, right)
+        values = self.bound(rewrite(adjoint.roots, taped), event, cotangent=self.cotangent(event, later))
+        value = dict(zip(adjoint.roots, values, strict=True))
+        earlier = value[adjoint.state]
+        if self.variant.noise != "drawn":
+            earlier += where(event.kept, 0, later)
+        results = [earlier, *(total + value[root] for root, total in running)]
+        summed = {adjoint.state, *(root for root, _ in running)}
+        program.let(*results, *(value[root] for root in adjoint.roots if root not in summed))
+        for weights, left, right in adjoint.outers:
+            program.add_outer(*self.gradient_of(weights, event), value[left], value[right])
+        for table, index, terms in adjoint.scatters:
+            program.add_at(*self.gradient_of(table, event), value[index], value[terms])
+        for leaf, root in adjoint.shared.items():
+            if not named("shared")(leaf):
+                program.add_total(*self.gradient_of(leaf, event), value[root])
+        for name, root in adjoint.own.items():
+            if name != "own":
+                row = self.table_row(name, event)
+                self.write(f"d_{name}", self.read(f"d_{name}", root.width, row) + value[root], row)
+                program.barrier()  # the next event may add to the same row
         return results
 
-    def collect(self, adjoint: _Adjoint, sums: Sequence[Node]) -> None:
+    def collect(self) -> None:
         """Move a stretch's parameter gradients into float64, so that long solves lose nothing to rounding."""
         program = self.program
-        for leaf, value in zip(adjoint.shared, sums, strict=True):
-            program.add_total("partial", self.sums * program.lanes + leaf.attr[1], value)
 
         def move(n: Node) -> None:
-            plane = self.sums + n
-            total = program.load_plane("d_shared", "f64", plane) + program.load_plane("partial", self.dtype, plane).to(
-                "f64"
-            )
-            program.store_plane("d_shared", plane, total)
+            plane = self.first_plane + n
+            partial = program.load_plane("partial", self.dtype, plane)
+            program.store_plane("d_shared", plane, program.load_plane("d_shared", "f64", plane) + partial.to("f64"))
             program.store_plane("partial", plane, program.zeros(self.dtype))
 
         program.loop(program.integer("sum_planes"), move)

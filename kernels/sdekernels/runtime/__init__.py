@@ -1,1 +1,1 @@
-"""What every compiled kernel needs: a back end, the disk cache, and a check on first use."""
+"""What every compiled kernel needs: a back end, and a check on first use."""

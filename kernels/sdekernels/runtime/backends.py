@@ -22,6 +22,10 @@ _HUGE = 1 << 22
 _compiling = threading.RLock()
 
 
+class KernelError(RuntimeError):
+    """A kernel could not be compiled or launched here. The caller gives way to torch."""
+
+
 class Kernel(Protocol):
     """A compiled program."""
 
@@ -84,7 +88,10 @@ _by_digest: dict[tuple[str, str], Kernel] = {}
 def _kernel(backend: str, program: Program) -> Kernel:
     key = backend, program.digest()
     if key not in _by_digest:
-        _by_digest[key] = module(backend).Kernel(program)
+        try:
+            _by_digest[key] = module(backend).Kernel(program)
+        except Exception as error:  # compilers raise errors of every kind
+            raise KernelError(f"{backend} could not compile a kernel ({type(error).__name__}: {error})") from error
     return _by_digest[key]
 
 

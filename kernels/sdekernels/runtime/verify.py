@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import warnings
+from collections.abc import Callable, Hashable
+
 import torch
 from torch import Tensor
 
-verified: set[object] = set()
-"""The kernels that have passed in this process."""
+from .backends import KernelError
+
+_verdicts: dict[Hashable, bool] = {}
 
 
 def agree(found: Tensor, expected: Tensor, start: Tensor | float = 0.0, scale: float = 0.0) -> bool:
@@ -21,6 +25,17 @@ def agree(found: Tensor, expected: Tensor, start: Tensor | float = 0.0, scale: f
     return int((~close).sum()) <= close.numel() // 500
 
 
-def require(agreed: bool, kernel: str) -> None:
-    if not agreed:
-        raise RuntimeError(f"The {kernel} kernel disagreed with torch. Please report this, and use backend='torch'.")
+def trusted(key: Hashable, kernel: str, agrees: Callable[[], bool]) -> bool:
+    """Whether the kernel that `key` names may be used. On first use `agrees` runs it beside torch.
+
+    One that disagrees, or cannot be compiled or launched, is reported once, and its caller computes with torch.
+    """
+    if key not in _verdicts:
+        try:
+            fault = None if agrees() else "it disagreed with torch"
+        except KernelError as error:
+            fault = str(error)
+        if fault:
+            warnings.warn(f"A {kernel} kernel is not used, because {fault}. Please report this.", stacklevel=1)
+        _verdicts[key] = fault is None
+    return _verdicts[key]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import array
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -13,12 +12,12 @@ from torch import Tensor
 
 @functools.cache
 def native_lanes() -> int:
-    from ..cpu.kernel import _register_bits
+    from ..cpu.routine import register_bits
 
-    return _register_bits() // 32
+    return register_bits() // 32
 
 
-def dense(x: Tensor) -> Tensor:
+def row_major(x: Tensor) -> Tensor:
     """`x` with its values in row-major memory, and no sign or conjugation pending."""
     return x.resolve_conj().resolve_neg().contiguous()
 
@@ -40,16 +39,19 @@ def routine(write: Callable[..., None], lanes: int, *settings: Any) -> Callable[
     Arguments are integers and CPU tensors. Nothing checks a tensor's size or layout: that is the caller's duty.
     `scratch` is the number of floats at the writer's `remaining_scratch`.
     """
-    from ..cpu import threads
-    from .machine import build
+    from ..cpu.routine import Routine
 
-    function, fixed = build(write, lanes, settings)
+    def emit(*place: Any) -> int:
+        from .language import Writer  # it imports Numba, which a cached kernel does without
+
+        k = Writer(*place)
+        write(k, *settings)
+        return 4 * k.scratch_floats
+
+    compiled = Routine(repr([write.__module__, write.__name__, settings]), emit, lanes)
 
     def launch(items: int, *arguments: Tensor | int, scratch: int = 0) -> None:
-        workers, floats = max(1, min(items, torch.get_num_threads())), fixed + -(-scratch // 16) * 16
-        memory = torch.empty(workers * floats, dtype=torch.float32, device="cpu")
         words = [x if isinstance(x, int) else x.data_ptr() for x in arguments]
-        block = array.array("q", [0, 0, items, memory.data_ptr(), 4 * floats, *words])
-        threads.run(function, block.buffer_info()[0], workers)
+        compiled(max(1, min(items, torch.get_num_threads())), [0, items, *words], 4 * scratch)
 
     return launch
