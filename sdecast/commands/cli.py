@@ -2,6 +2,7 @@
 
 import argparse
 import errno
+import json
 import os
 import sys
 import warnings
@@ -13,9 +14,10 @@ from types import NoneType
 from typing import Any, get_args
 
 import docstring_parser
-from jsonargparse import ArgumentParser
+from jsonargparse import ArgumentParser, Namespace
 
-from .settings_file import read_settings, typed
+from . import values
+from .settings_file import Entry, read_entries
 
 USER_ERRORS = (ValueError, OSError, MemoryError, FloatingPointError)
 
@@ -35,7 +37,37 @@ FLAGS: Flags = {
     "--device": {"type": str, "default": "auto", "help": "auto, cpu, cuda, cuda:1, ..."},
     "--out": {"type": Path, "metavar": "FILE", "help": "The output, whose name ends in .nc or .zarr."},
     "--overwrite": {"action": "store_true", "help": "Replace an existing output."},
-    "--config": {"type": Path, "metavar": "FILE", "help": "A YAML or JSON file of these settings. Flags override it."},
+    "--config": {
+        "action": "config",
+        "metavar": "FILE",
+        "help": "A YAML or JSON file of settings. Flags override it.",
+    },
+}
+
+
+class Gather(argparse.Action):
+    """A list that grows if its flag is repeated. Its first use replaces a default, or a file's entry."""
+
+    used = False
+
+    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: str | None = None) -> None:
+        earlier = getattr(namespace, self.dest) if self.used else []
+        setattr(namespace, self.dest, [*earlier, *values])
+        self.used = True
+
+
+BY_NAME: dict[str, Any] = {"type": values.text, "nargs": "+", "action": Gather, "metavar": "NAME=X,..."}
+"""The options of a flag such as --above t2m=300,305."""
+
+_READERS: dict[Any, Callable[[Any], Any]] = {
+    int: values.whole,
+    int | None: values.whole,
+    float: values.number,
+    float | None: values.number,
+    bool: values.truth,
+    bool | None: values.truth,
+    tuple[int, ...]: values.wholes,
+    int | list[int] | None: values.whole_or_wholes,
 }
 
 
@@ -50,52 +82,80 @@ def flags_of(defaults: Any, prefix: str = "--") -> Flags:
         flag, value = prefix + field.name.replace("_", "-"), getattr(defaults, field.name)
         if is_dataclass(value):
             flags |= flags_of(value, f"{flag}.")
-        else:
-            shown = "" if value is None else f" Default: {list(value) if isinstance(value, tuple) else value}."
-            text = f"{helps.get(field.name) or ''}{shown}".strip().replace("%", "%%")
-            flags[flag] = {"type": field.type, "default": argparse.SUPPRESS, "help": text}
+            continue
+        text = (helps.get(field.name) or "") + ("" if value is None else _default(value))
+        flags[flag] = {"type": field.type, "default": argparse.SUPPRESS, "help": text.strip().replace("%", "%%")}
     return flags
 
 
+def _default(value: Any) -> str:
+    return f" Default: {','.join(map(str, value)) if isinstance(value, tuple | list) else value}."
+
+
 class Parser(ArgumentParser):
-    """A parser that remembers its `flags`, so that a configuration file can be read by them."""
+    """A command's parser. The options in `flags` add to or override those in FLAGS."""
 
-    flags: Flags
+    def __init__(self, command: str, description: str | None, flags: Flags):
+        plain = argparse.HelpFormatter  # jsonargparse's own would print the readers as types.
+        super().__init__(prog=f"sdecast {command}", description=description, print_config=None, formatter_class=plain)
+        self.flags = {flag: FLAGS.get(flag, {}) | options for flag, options in flags.items()}
+        for flag, options in self.flags.items():
+            options = dict(options)
+            if options.get("type") in _READERS:
+                options["type"] = _READERS[options["type"]]
+            if options.get("default") not in (None, argparse.SUPPRESS):
+                options["help"] = options.get("help", "") + _default(options["default"])
+            self.add_argument(flag, **options)
 
+    def keywords(self, argv: Sequence[str] | None) -> dict[str, Any]:
+        """The command's keywords. A flag overrides the --config file, wherever it stands, and the file a default."""
+        argv = sys.argv[1:] if argv is None else argv
+        if "--config" in self.flags:
+            finder = argparse.ArgumentParser(self.prog, add_help=False, allow_abbrev=False)
+            finder.add_argument("--config", action="append", default=[])
+            found, others = finder.parse_known_args(argv)
+            if len(found.config) > 1:
+                raise ValueError("--config was given twice. Put the settings in one file.")
+            for file in found.config:
+                Path(file).expanduser().stat()  # jsonargparse would take a mistyped name for the settings themselves.
+                argv = ["--config", str(Path(file).expanduser()), *others]
+        arguments = self.parse_args(argv).as_dict()
+        arguments.pop("config", None)
+        return {name: value.expanduser() if isinstance(value, Path) else value for name, value in arguments.items()}
 
-def new_parser(command: str, description: str | None, flags: Flags) -> Parser:
-    """A parser with `flags`, whose options add to or override those in FLAGS."""
-    flags = {flag: FLAGS.get(flag, {}) | options for flag, options in flags.items()}
-    if "--config" in flags:
-        flags["--config"] = FLAGS["--config"]
-    return _parser(f"sdecast {command}", description, flags)
+    def parse_path(self, path: Any, *_: Any, **options: Any) -> Namespace:
+        """What the config action reads. Each entry is parsed by itself, so that an error can name its line."""
+        allowed = [flag for flag in self.flags if flag.startswith("--") and flag != "--config"]
+        by_name = [flag for flag in allowed if self.flags[flag].get("metavar") == BY_NAME["metavar"]]
+        settings, seen = Namespace(), set()
+        for entry in read_entries(Path(path), allowed, by_name):
+            if entry.flag in seen:
+                raise ValueError(f"{entry.where} is set twice. Keep one.")
+            seen.add(entry.flag)
+            if entry.value is None and NoneType not in get_args(self.flags[entry.flag].get("type")):
+                continue
+            key, exits, self.exit_on_error = entry.flag[2:].replace("-", "_"), self.exit_on_error, False
+            try:
+                settings[key] = self.parse_string(json.dumps({key: self._shaped(entry)}), **options)[key]
+            except (argparse.ArgumentTypeError, argparse.ArgumentError) as error:
+                raise ValueError(f"{entry.where}: {' '.join(str(error).split())}") from None
+            finally:
+                self.exit_on_error = exits
+        return settings
 
-
-def _parser(prog: str, description: str | None, flags: Flags) -> Parser:
-    parser = Parser(prog=prog, description=description)
-    parser.flags = flags
-    for flag, options in flags.items():
-        parser.add_argument(flag, **options)
-    return parser
-
-
-def parse(parser: Parser, argv: Sequence[str] | None) -> dict[str, Any]:
-    """The command's keywords. A flag overrides the --config file, wherever it stands, and the file a default."""
-    if "--config" in parser.flags:
-        finder = argparse.ArgumentParser(parser.prog, add_help=False)
-        finder.add_argument("--config", type=Path, action="append", default=[])
-        if len(files := finder.parse_known_args(argv)[0].config) > 1:
-            raise ValueError("--config was given twice. Put the settings in one file.")
-        for file in files:
-            flags = dict(parser.flags)
-            allowed = [flag for flag in flags if flag.startswith("--") and flag != "--config"]
-            for flag, setting in read_settings(file, allowed).items():
-                if setting.value is not None or NoneType in get_args(flags[flag].get("type")):
-                    flags[flag] = flags[flag] | {"default": typed(setting, flags[flag]), "required": False}
-            parser = _parser(parser.prog, parser.description, flags)
-    arguments = parser.parse_args(argv).as_dict()
-    arguments.pop("config", None)
-    return {name: value.expanduser() if isinstance(value, Path) else value for name, value in arguments.items()}
+    def _shaped(self, entry: Entry) -> Any:
+        """A list for a flag that takes several words, and one text for a flag that takes one."""
+        options = self.flags[entry.flag]
+        if entry.value is None:
+            return None
+        words = [entry.value] if isinstance(entry.value, str) else entry.value
+        if "nargs" in options:
+            return words
+        if options.get("action") == "store_true":
+            return values.truth(entry.value)
+        if _READERS.get(options.get("type")) is values.whole_or_wholes:
+            return entry.value
+        return ",".join(words)
 
 
 def _ranks_joined() -> AbstractContextManager[None]:
@@ -118,7 +178,7 @@ def run(parser: Parser, command: Callable[..., None], argv: Sequence[str] | None
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: print(f"{parser.prog}: warning: {message}", file=sys.stderr)
         try:
-            arguments = parse(parser, argv)
+            arguments = parser.keywords(argv)
             with _ranks_joined():
                 command(**arguments)
         except USER_ERRORS as error:

@@ -56,4 +56,4 @@ def main(argv: Sequence[str] | None = None) -> None:
         "--device": {},
         "--overwrite": {},
     }
-    cli.run(cli.new_parser("evaluate", __doc__, flags), evaluate, argv)
+    cli.run(cli.Parser("evaluate", __doc__, flags), evaluate, argv)

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from . import cli
+from .values import thresholds
 
 
 def forecast(
@@ -17,7 +18,7 @@ def forecast(
     below: list[str] | None,
     **settings: Any,
 ) -> None:
-    settings |= {"above": _thresholds("--above", above), "below": _thresholds("--below", below)}
+    settings |= {"above": thresholds("--above", above), "below": thresholds("--below", below)}
 
     from ..config.times import show_span
     from ..data.axes import at_times, times_of
@@ -41,21 +42,7 @@ def forecast(
         print(f"Wrote {out}: {settings['members']} members from {show_span(times)}")
 
 
-def _thresholds(flag: str, texts: list[str] | None) -> dict[str, list[float]]:
-    thresholds: dict[str, list[float]] = {}
-    for text in texts or ():
-        name, _, numbers = text.rpartition("=")
-        try:
-            if not name:
-                raise ValueError
-            thresholds.setdefault(name.strip(), []).extend(map(float, numbers.split(",")))
-        except ValueError:
-            raise ValueError(f"{flag} is {text!r}, but must be a variable and numbers, as in t2m=300,305.") from None
-    return thresholds
-
-
 def main(argv: Sequence[str] | None = None) -> None:
-    thresholds = {"type": str, "nargs": "+", "metavar": "NAME=X,..."}
     flags: cli.Flags = {
         "model": {},
         "--data": {"required": True},
@@ -75,8 +62,8 @@ def main(argv: Sequence[str] | None = None) -> None:
             "metavar": "WHAT",
             "help": "Any of members, mean and spread.",
         },
-        "--above": thresholds | {"help": "Also write the probability of a value above these, in the data's units."},
-        "--below": thresholds | {"help": "The same for a value below these."},
+        "--above": cli.BY_NAME | {"help": "Also write the probability of a value above these, in the data's units."},
+        "--below": cli.BY_NAME | {"help": "The same for a value below these."},
         "--method": {},
         "--dt": {},
         "--seed": {},
@@ -85,4 +72,4 @@ def main(argv: Sequence[str] | None = None) -> None:
         "--resume": {"action": "store_true", "help": "Go on from where the same forecast stopped."},
         "--config": {},
     }
-    cli.run(cli.new_parser("forecast", __doc__, flags), forecast, argv)
+    cli.run(cli.Parser("forecast", __doc__, flags), forecast, argv)

@@ -39,4 +39,4 @@ def main(argv: Sequence[str] | None = None) -> None:
         "--static": text | {"nargs": "+", "metavar": "PATH", "help": "Static fields. By default, the source's own."},
         "--overwrite": {},
     }
-    cli.run(cli.new_parser("prepare", __doc__, flags), prepare, argv)
+    cli.run(cli.Parser("prepare", __doc__, flags), prepare, argv)

@@ -29,4 +29,4 @@ def main(argv: Sequence[str] | None = None) -> None:
         "--device": {},
         "--overwrite": {},
     }
-    cli.run(cli.new_parser("simulate", __doc__, flags), simulate, argv)
+    cli.run(cli.Parser("simulate", __doc__, flags), simulate, argv)

@@ -109,4 +109,4 @@ def main(argv: Sequence[str] | None = None) -> None:
     }
     flags |= cli.flags_of(Config())
     flags["--variables"] |= {"type": str, "nargs": "+", "metavar": "NAME"}
-    cli.run(cli.new_parser("train", __doc__, flags), train, argv)
+    cli.run(cli.Parser("train", __doc__, flags), train, argv)

@@ -65,11 +65,11 @@ class Settings:
     shape: Shape = field(default_factory=Shape)
 
 
-def parse(line, content=None):
+def parse(line, content=None, **more):
     if content is not None:
         Path("s.yaml").write_bytes(content if isinstance(content, bytes) else content.encode())
-    flags = {"--data": {"required": True}, "--overwrite": {}, "--config": {}} | cli.flags_of(Settings())
-    return cli.parse(cli.new_parser("try", None, flags), shlex.split(line))
+    flags = {"--data": {"required": True}, "--overwrite": {}, "--config": {}} | more | cli.flags_of(Settings())
+    return cli.Parser("try", None, flags).keywords(shlex.split(line))
 
 
 def test_only_the_given_settings_are_passed_on_but_help_shows_the_defaults(capsys):
@@ -89,7 +89,7 @@ def test_flags_override_a_configuration_file_wherever_they_stand(line):
         "overwrite": False,
         "seed": 4,
         "minutes": None,
-        "shape": {"blocks": 2, "widths": (8,)},
+        "shape": {"blocks": 2, "widths": [8]},
     }
 
 
@@ -112,7 +112,7 @@ CLEAN = "data: [é.nc, 'no']\noverwrite: true\nlearning_rate: 0.001\ntest_from: 
     ],
 )
 def test_a_configuration_file_reads_the_same_however_it_was_saved(content):
-    expected = {"overwrite": True, "learning_rate": 0.001, "test_from": "2021-05-01", "shape": {"widths": (4, 8)}}
+    expected = {"overwrite": True, "learning_rate": 0.001, "test_from": "2021-05-01", "shape": {"widths": [4, 8]}}
     assert parse("--config s.yaml", content) == expected | {"data": ["é.nc", "no"]}
 
 
@@ -121,19 +121,38 @@ def test_a_configuration_file_reads_the_same_however_it_was_saved(content):
 )
 def test_whole_numbers_may_be_typed_in_any_way(text, steps):
     assert parse("--data a --config s.yaml", f"steps: {text}")["steps"] == steps
+    assert parse(f"--data a --steps '{text}'")["steps"] == steps
+
+
+@pytest.mark.parametrize("text", ["32,64", "[32,64]", "'32, 64'", "'(32 64)'"])
+def test_widths_may_be_typed_in_any_way(text):
+    assert parse(f"--data a --shape.widths {text}")["shape"] == {"widths": [32, 64]}
+
+
+@pytest.mark.parametrize(
+    ("line", "content"),
+    [
+        ("--above a=1,2 b=3", ""),
+        ("--above a=1,2 --above b=3", "above: c=4"),
+        ("", "above: ['a=1,2', b=3]"),
+        ("", "above:\n  a: [1, 2]\n  b: 3"),
+    ],
+)
+def test_numbers_by_name_may_be_repeated_or_nested(line, content):
+    assert parse(f"--data a {line} --config s.yaml", content, **{"--above": cli.BY_NAME})["above"] == ["a=1,2", "b=3"]
 
 
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ("seed: 1\nlerning_rate: 1", "line 2: 'lerning_rate' is not a setting. Did you mean learning_rate?"),
+        ("seed: 1\nlerning_rate: 1", "line 2: lerning_rate is not a setting. Did you mean learning_rate?"),
         ("test_from: a\ntest-from: b", "line 2: test-from is set twice"),
         ("shape: {blocks: 1}\nshape.blocks: 2", "line 2: shape.blocks is set twice"),
-        ("shape:\nblocks: 2", "line 2: 'blocks' is not a setting. Did you mean shape.blocks?"),
+        ("shape:\nblocks: 2", "line 2: blocks is not a setting. Did you mean shape.blocks?"),
         ("shape: 3", "shape needs indented entries"),
         ("seed:\n  minutes: 3", "Check the indentation"),
-        ("learning_rate: 0,01", "learning_rate is '0,01', but must be a number"),
-        ("seed: 1.5", "must be a whole number"),
+        ("learning_rate: 0,01", "line 1: learning_rate: '0,01' is not a number"),
+        ("seed: 1.5", "is not a whole number"),
         ("seed:3", "a space after the colon"),
         ("seed: 1\ndata: [a\nminutes: 2", "line 3 is not YAML or JSON"),
         ("# café".encode("cp1252"), "Save it as UTF-8"),
@@ -151,7 +170,7 @@ def test_a_full_disk_is_named(capsys):
         raise OSError(errno.ENOSPC, "No space left on device", "f.nc")
 
     with pytest.raises(SystemExit):
-        cli.run(cli.new_parser("try", None, {}), command, [])
+        cli.run(cli.Parser("try", None, {}), command, [])
     assert "The disk is full while writing f.nc" in capsys.readouterr().err
 
 
@@ -176,8 +195,8 @@ def test_a_model_of_levels_starts_from_a_file_that_has_the_level_in_the_name(wea
 
 def test_a_tilde_in_a_configuration_file_is_the_home_folder():
     Path("s.yaml").write_text("out: ~/f.nc")
-    parser = cli.new_parser("try", None, {"--out": {}, "--config": {}})
-    assert cli.parse(parser, ["--config", "s.yaml"]) == {"out": Path.home() / "f.nc"}
+    parser = cli.Parser("try", None, {"--out": {}, "--config": {}})
+    assert parser.keywords(["--config", "s.yaml"]) == {"out": Path.home() / "f.nc"}
 
 
 @pytest.mark.parametrize(
