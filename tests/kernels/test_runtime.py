@@ -1,5 +1,6 @@
 """Threads, processes, the disk cache and very large indices."""
 
+import functools
 import os
 import stat
 from concurrent.futures import ThreadPoolExecutor
@@ -12,8 +13,10 @@ import sdesolve
 from sdekernels.cpu import cache, threads
 from sdekernels.ir.program import Program
 from sdekernels.programs.layout import FieldTile, MemberTile, split_field
-from sdekernels.runtime import backends
-from tests.support import BACKENDS, assert_close, device_of, python, torch_threads
+from sdekernels.programs.walk import _kernels as walk_kernels
+from sdekernels.runtime import backends, verify
+from sdesolve.noise.seeds import noise_place
+from tests.support import BACKENDS, assert_close, device_of, needs_triton, python, torch_threads
 
 SDE = sdesolve.SDE(lambda t, y: torch.sin(y), lambda t, y: 0.3 * y)
 
@@ -76,6 +79,55 @@ def test_the_cache_serves_later_processes_and_survives_racing_writers_and_damage
     for entry in (tmp_path / "kernels").iterdir():
         entry.write_bytes(entry.read_bytes()[:-100] + b"x" * 100)
     assert run() == [first, "True"]
+
+
+def test_code_for_another_cpu_is_cached_apart(tmp_path):
+    code = """if True:
+        import sys, torch, sdesolve
+        if {generic}:
+            import numba
+            numba.config.CPU_NAME, numba.config.CPU_FEATURES = 'generic', ''
+        print(round(sdesolve.wiener_paths([0, 1], (9, 4), 1).sum().item(), 3), 'numba' in sys.modules)"""
+    generic, native = (python(code.format(generic=x), SDESOLVE_CACHE=str(tmp_path)) for x in (True, False))
+    assert native == generic and native.endswith("True")
+    assert len(list((tmp_path / "kernels").iterdir())) == 2
+
+
+@needs_triton
+def test_where_triton_cannot_launch_cuda_gets_torch_and_noise_from_the_cpu(monkeypatch):
+    def without_a_compiler(*args):
+        raise RuntimeError("Failed to find C compiler")
+
+    cuda, empty = torch.device("cuda"), torch.empty
+    monkeypatch.setattr(backends, "_triton_fault", functools.cache(backends._triton_fault.__wrapped__))
+    monkeypatch.setattr(backends.module("triton").Kernel, "__call__", without_a_compiler)
+    monkeypatch.setattr(torch, "empty", lambda *shape, dtype, device: empty(*shape, dtype=dtype))
+    with pytest.warns(UserWarning, match="Failed to find C compiler.*run in torch"):
+        assert backends.backend_for(cuda) is None
+    assert noise_place(cuda) == ("numba", torch.device("cpu"))
+    assert "Python.h" in backends.unavailable("triton", cuda)
+
+
+@pytest.mark.parametrize("tier", ["step", "trajectory"])
+def test_a_backward_kernel_that_does_not_compile_gives_way_to_torch(monkeypatch, tier):
+    def broken(program):
+        raise RuntimeError("LLVM ERROR")
+
+    y0 = torch.rand(5, 2, requires_grad=True)
+    sde = sdesolve.SDE(lambda t, y: y.atan().cos(), lambda t, y: y.erf())
+    options = {"method": "euler", "dt": 0.25, "seed": 1}
+    found, expected = (sdesolve.sdeint(sde, y0, [0, 1], **options, **x) for x in ({"tier": tier}, {"backend": "torch"}))
+    monkeypatch.setattr(backends.module("numba"), "Kernel", broken)
+    monkeypatch.setattr(backends, "_by_digest", {})
+    monkeypatch.setattr(verify, "_verdicts", {})
+    monkeypatch.setattr(backends.Kernels, "__call__", _only_noise(backends.Kernels.__call__))
+    with pytest.warns(UserWarning, match="LLVM ERROR"):
+        assert_close(*(torch.autograd.grad(ys.sum(), y0)[0] for ys in (found, expected)))
+
+
+def _only_noise(lookup):
+    """Forget every kernel but those that draw the noise."""
+    return lambda self, *key: lookup(self if self is walk_kernels else backends.Kernels(self._build), *key)
 
 
 def test_a_cache_that_others_can_write_to_is_not_read(tmp_path, monkeypatch):

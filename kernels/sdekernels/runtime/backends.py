@@ -8,6 +8,7 @@ import importlib.util
 import math
 import os
 import threading
+import warnings
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Protocol
 
@@ -46,19 +47,36 @@ def _has_triton() -> bool:
     return importlib.util.find_spec("triton") is not None
 
 
+@functools.cache
+def _triton_fault(device: torch.device) -> str | None:
+    """Why Triton cannot launch on a device. It needs a C compiler and Python.h, which slim containers lack."""
+    if not _has_triton():
+        return "Triton is not installed (pip install triton; Linux only)"
+    program = Program(32)
+    program.store_plane("out", program.worker, program.lane)
+    try:
+        _kernel("triton", program)(1, 1, {"out": torch.empty(32, dtype=torch.int32, device=device)})
+    except KernelError as error:
+        fault = f"Triton cannot launch on {device}, where it needs a C compiler and Python.h: {error}"
+        warnings.warn(f"{fault}. Solves run in torch, with noise from the CPU, which is slower.", stacklevel=1)
+        return fault
+    return None
+
+
 def backend_for(device: torch.device) -> str | None:
     """The back end whose kernels run on a device, if there is one."""
-    return "numba" if device.type == "cpu" else "triton" if device.type == "cuda" and _has_triton() else None
+    if device.type == "cuda" and not _triton_fault(device):
+        return "triton"
+    return "numba" if device.type == "cpu" else None
 
 
 def unavailable(backend: str, device: torch.device) -> str | None:
     """Why a back end cannot run on a device, or None if it can."""
-    if backend == "triton" and not _has_triton():
-        return "Triton is not installed (pip install triton; Linux only)"
-    interpreted = backend == "triton" and os.environ.get("TRITON_INTERPRET") == "1"
-    if backend_for(device) == backend or interpreted:
-        return None
-    return f"the {backend} back end runs on {'the CPU' if backend == 'numba' else 'CUDA'}, but the data is on {device}"
+    if backend == "numba":
+        return None if device.type == "cpu" else f"the numba back end runs on the CPU, but the data is on {device}"
+    if device.type == "cuda" or os.environ.get("TRITON_INTERPRET") == "1" or not _has_triton():
+        return _triton_fault(device)
+    return f"the triton back end runs on CUDA, but the data is on {device}"
 
 
 @functools.cache
@@ -82,16 +100,35 @@ class Kernels:
         return self._made[key]
 
 
+def _guarded(backend: str, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    try:
+        return function(*args, **kwargs)
+    except (MemoryError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:  # compilers raise errors of every kind
+        raise KernelError(f"{backend} failed with {type(error).__name__}: {error}") from error
+
+
+class _Guarded:
+    """A back end's kernel whose failures are `KernelError`s. Triton compiles as late as the first launch."""
+
+    def __init__(self, backend: str, program: Program) -> None:
+        kernel = _guarded(backend, lambda: module(backend).Kernel(program))
+        self.lanes, self.workers = kernel.lanes, kernel.workers
+        self.fits = functools.partial(_guarded, backend, kernel.fits)
+        self._launch = functools.partial(_guarded, backend, kernel)
+
+    def __call__(self, tiles: int, workers: int, arguments: dict[str, Any]) -> None:
+        self._launch(tiles, workers, arguments)
+
+
 _by_digest: dict[tuple[str, str], Kernel] = {}
 
 
 def _kernel(backend: str, program: Program) -> Kernel:
     key = backend, program.digest()
     if key not in _by_digest:
-        try:
-            _by_digest[key] = module(backend).Kernel(program)
-        except Exception as error:  # compilers raise errors of every kind
-            raise KernelError(f"{backend} could not compile a kernel ({type(error).__name__}: {error})") from error
+        _by_digest[key] = _Guarded(backend, program)
     return _by_digest[key]
 
 
