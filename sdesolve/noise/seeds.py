@@ -1,8 +1,9 @@
 """From a user's seed to Philox keys and streams.
 
 The counter is (member, step, block of four components, stream). In the stream word, bits 0 and 1 are the part (the
-increment, the space-time area, the Levy area), bit 2 is set when time runs backwards, and the rest numbers the
-intervals within a step. The start time is mixed into the key, so that solves from different starts share nothing.
+increment, the space-time area, the Levy area, and the chances of crossings and jumps), bit 2 is set when time runs
+backwards, and the rest numbers the intervals, or the jumps, within a step. The start time is mixed into the key, so
+that solves from different starts share nothing.
 """
 
 from __future__ import annotations
@@ -62,13 +63,13 @@ def time_bits(t: float) -> int:
     return int.from_bytes(struct.pack("<d", t + 0.0), "little")  # adding zero turns -0.0 into 0.0
 
 
-def make_keys(seed: int | np.ndarray, salt: Any, first_member: int, device: torch.device) -> Keys:
+def make_keys(seed: int | np.ndarray, salt: Any, first_member: int, device: torch.device, paired: bool = False) -> Keys:
     """The keys for a seed from `resolve`. `salt` is 64 bits, such as those of the start time."""
     key = seed ^ scramble(salt)
     if isinstance(key, np.ndarray):
         return Keys(torch.tensor(key.view(np.int64), device=device))
     signed = key - (1 << 64) if key >> 63 else key
-    return Keys(signed, first_member)
+    return Keys(signed, first_member, paired)
 
 
 def seeds_by_start(seed: int | np.ndarray, starts: np.ndarray, first_member: int) -> np.ndarray:

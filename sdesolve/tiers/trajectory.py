@@ -90,7 +90,7 @@ class FusedTrajectory:
         self.trajectory, checked = _fused(graphs, problem.scheme, problem.form, size, problem.widths)
         self.numbers = y0.new_tensor(recording.numbers or [0.0])
         self.shared, self.own = pack(graphs.context, recording.tensors, y0)
-        self.variant = self.trajectory.variant(backend, len(y0), source.keys.each, source.mode)
+        self.variant = self.trajectory.variant(backend, len(y0), source.keys.keying, source.mode)
         variants: list[tuple] = [(self.variant,)]
         if self._needs_gradient(y0):
             variants.append((self.variant, gradient_inputs(self.shared.requires_grad, self.own.requires_grad)))

@@ -19,7 +19,7 @@ def solve(sde, y0, **options):
 
 def trajectories(sde, y0, noise="drawn", **options):
     trajectory = solve(sde, y0, **options).tier.trajectory
-    variant = trajectory.variant("triton", len(y0), False, noise)
+    variant = trajectory.variant("triton", len(y0), "one", noise)
     return [trajectory.build("triton", variant), trajectory.build("triton", variant, ("shared",))]
 
 
@@ -27,10 +27,10 @@ def fields():
     for dtype, runs in ((torch.float32, Runs(4, False, True)), (torch.float64, Runs(4, False, False))):
         step = solve(LORENZ.sde("cpu"), torch.ones(2, 3, dtype=dtype), tier="step").tier._plan(True).stages[-1][1]
         for kernel in (step, step._pullback((True, True, True))[0]):
-            yield kernel.build("triton", ("full", "shared", "member")[: len(kernel.reads)], False, runs)
+            yield kernel.build("triton", ("full", "shared", "member")[: len(kernel.reads)], "one", runs)
         for parts in (1, 2):
-            yield walk.build("triton", step.dtype, parts, parts == 2, runs)
-            yield tree.build("triton", step.dtype, parts, False, parts == 2, runs)
+            yield walk.build("triton", step.dtype, parts, "each" if parts == 2 else "one", runs)
+            yield tree.build("triton", step.dtype, parts, "one", parts == 2, runs)
 
 
 def closed_forms():

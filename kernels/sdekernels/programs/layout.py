@@ -20,34 +20,43 @@ MAX_SIZE = 1 << 30
 class Keys:
     """Philox keys, as signed 64-bit numbers: one for all members, which are numbered from `first_member`, or one each.
 
-    A member with a key of its own is member 0 of that key.
+    A member with a key of its own is member 0 of that key. If `paired`, member 2k + 1 has minus the noise of member 2k.
     """
 
     key: int | torch.Tensor
     first_member: int = 0
+    paired: bool = False
 
     @functools.cached_property
-    def each(self) -> bool:
-        return isinstance(self.key, torch.Tensor)
+    def keying(self) -> str:
+        """What a kernel is specialised to: "each", "paired" or "one"."""
+        if isinstance(self.key, torch.Tensor):
+            return "each"
+        return "paired" if self.paired else "one"
 
     @functools.cached_property
     def arguments(self) -> dict[str, Any]:
-        return {"keys" if self.each else "key": self.key, "first_member": self.first_member}
+        return {"keys" if self.keying == "each" else "key": self.key, "first_member": self.first_member}
 
 
 class _Tile:
     """`member` is each lane's member, counted from `first`."""
 
-    def __init__(self, program: Program, first: Node, member: Node, live: Node, each: bool) -> None:
-        self.program, self.each = program, each
+    def __init__(self, program: Program, first: Node, member: Node, live: Node, keying: str) -> None:
+        self.program, self.keying = program, keying
         self.per_member = Rows(first, member, live)
 
     def _draw(self, step: Node, block: Node, stream: Node, width: int, dtype: str) -> Node:
-        return normals(*self.identity(), step, block, stream, width, dtype)
+        key, member = self.identity()
+        if self.keying != "paired":
+            return normals(key, member, step, block, stream, width, dtype)
+        odd = member & 1
+        drawn = normals(key, member - odd, step, block, stream, width, dtype)
+        return where(odd.ne(0), -drawn, drawn)
 
     def identity(self) -> tuple[Node, Node]:
         """Each lane's key and member number."""
-        if self.each:
+        if self.keying == "each":
             return self.program.load_rows("keys", "i64", self.per_member, 1), const(0, "u32")
         first = self.program.integer("first_member") + self.per_member.base
         return self.program.integer("key"), first.to("u32") + self.per_member.offset.to("u32")
@@ -56,12 +65,12 @@ class _Tile:
 class MemberTile(_Tile):
     """A lane is a member. Lanes past the last member repeat it, so that they compute nothing worse than it does."""
 
-    def __init__(self, program: Program, tile: Node, each: bool) -> None:
+    def __init__(self, program: Program, tile: Node, keying: str) -> None:
         self.members = program.integer("members")
         first = tile * program.lanes
         count = at_most(self.members - first, program.lanes).to("i32")
         self.live = program.lane < count
-        super().__init__(program, first, at_most(program.lane, count - 1), const(True, "bool"), each)
+        super().__init__(program, first, at_most(program.lane, count - 1), const(True, "bool"), keying)
 
     def rows(self, width: int, page: Node | int = 0, repeat: bool = False) -> Rows:
         """The lanes' rows in a buffer of shape (pages, members, width)."""
@@ -93,7 +102,7 @@ def split_field(members: int, size: int, lanes: int) -> tuple[Runs, int, dict[st
 class FieldTile(_Tile):
     """A lane is a run of up to four consecutive elements of a (members, size) field."""
 
-    def __init__(self, program: Program, tile: Node, each: bool, runs: Runs) -> None:
+    def __init__(self, program: Program, tile: Node, keying: str, runs: Runs) -> None:
         assert program.lanes <= 512, "the division below is exact only so far"
         self.runs, lane = runs, program.lane
         start, blocks, size = tile * program.lanes, program.integer("blocks"), program.integer("size")
@@ -114,7 +123,7 @@ class FieldTile(_Tile):
             valid = where(live, at_most(size.to("i32") - self.block * 4, 4), 0)
             self.rows = Rows(first * size, member * size.to("i32") + self.block * 4, valid)
             self.page = program.integer("members") * size
-        super().__init__(program, first, member, live, each)
+        super().__init__(program, first, member, live, keying)
 
     def load(self, buffer: str, dtype: str, kind: str) -> Node:
         """From a "full" field, or one that is "shared" by members, has one number a "member", or is a "scalar"."""

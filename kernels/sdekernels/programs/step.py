@@ -58,13 +58,13 @@ class Pointwise:
         self._kernels = backends.Kernels(self.build)
         self._pullback = functools.cache(self._differentiate)
 
-    def build(self, backend: str, kinds: tuple[str, ...], each: bool, runs: Runs) -> Program:
+    def build(self, backend: str, kinds: tuple[str, ...], keying: str, runs: Runs) -> Program:
         program, dtype = Program(backends.module(backend).lanes("f32"), narrow=False), self.dtype
         event = Event(program, program.integer("row"))
         kind = dict(zip(self.reads, kinds, strict=True))
 
         def tile_body(number: Node) -> None:
-            tile = FieldTile(program, number, each, runs)
+            tile = FieldTile(program, number, keying, runs)
             values = bind(
                 self.outputs,
                 x=lambda i, _: tile.load(f"x{i}", dtype, kind[i]),
@@ -88,7 +88,7 @@ class Pointwise:
         for name in self._output_names:
             arguments[name] = result = place.empty()
             results.append(result)
-        variant = place.backend, tuple(kinds), place.keys.each, place.runs
+        variant = place.backend, tuple(kinds), place.keys.keying, place.runs
 
         def run() -> list[torch.Tensor]:
             kernel = self._kernels(*variant)

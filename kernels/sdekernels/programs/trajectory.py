@@ -28,7 +28,7 @@ class Variant(NamedTuple):
     """What a kernel is specialised to. `noise` is "drawn", "given", or "mixed" if only side steps' noise is given."""
 
     lanes: int
-    each: bool
+    keying: str
     noise: str
 
 
@@ -86,8 +86,8 @@ class Trajectory:
         in_memory = named("shared", *(name for name in self.table_names if name not in self.own_widths))
         return max(x.width for x in ordered([self.step]) if not in_memory(x))
 
-    def variant(self, backend: str, members: int, each: bool, noise: str) -> Variant:
-        return Variant(backends.module(backend).lanes(self.step.dtype, members, self.widest), each, noise)
+    def variant(self, backend: str, members: int, keying: str, noise: str) -> Variant:
+        return Variant(backends.module(backend).lanes(self.step.dtype, members, self.widest), keying, noise)
 
     def build(self, backend: str, variant: Variant, gradients: tuple[str, ...] | None = None) -> Program:
         """The forward program, or the backward one for the state and the inputs named in `gradients`."""
@@ -109,7 +109,7 @@ class _Pass:
     def __init__(self, trajectory: Trajectory, program: Program, variant: Variant, number: Node) -> None:
         self.trajectory, self.program, self.variant = trajectory, program, variant
         self.dtype, self.width = trajectory.step.dtype, trajectory.step.width
-        self.tile = MemberTile(program, number, variant.each)
+        self.tile = MemberTile(program, number, variant.keying)
         self.count, self.stretch = program.integer("count"), program.integer("stretch")
         self.stretches = (self.count + self.stretch - 1) // self.stretch
         self.own = self.read("own", trajectory.own, repeat=True) if trajectory.own else const(0, self.dtype)

@@ -51,11 +51,11 @@ def _descend(tile: FieldTile, x: Node, root: Sequence[Node]) -> list[Node]:
     return [W + w * x + H * (x * (1 - x) * 6), I + (W + w * (x * 0.5) + H * (x * (3 - x * 2))) * (h * x)]
 
 
-def build(backend: str, dtype: str, parts: int, each: bool, own_times: bool, runs: Runs) -> Program:
+def build(backend: str, dtype: str, parts: int, keying: str, own_times: bool, runs: Runs) -> Program:
     program = Program(backends.module(backend).lanes("f32") // (2 if backend == "triton" else 1), narrow=False)
 
     def tile_body(number: Node) -> None:
-        tile = FieldTile(program, number, each, runs)
+        tile = FieldTile(program, number, keying, runs)
         zero = const(0, "i64")
         root = [tile.normals(zero, zero + k, "f64") * program.load("scales", "f64", k) for k in range(parts)]
         program.let(*tile.identity(), tile.block, tile.rows.offset, tile.rows.valid, *root)
@@ -99,9 +99,9 @@ _kernels = backends.Kernels(build)
 
 @functools.lru_cache(64)
 def _prepared(
-    backend: str, dtype: torch.dtype, parts: int, each: bool, own_times: bool, members: int, size: int
+    backend: str, dtype: torch.dtype, parts: int, keying: str, own_times: bool, members: int, size: int
 ) -> tuple[backends.Kernel, int, dict[str, int]]:
-    kernel = _kernels(backend, backends.DTYPES[dtype], parts, each, own_times, split_field(members, size, 1)[0])
+    kernel = _kernels(backend, backends.DTYPES[dtype], parts, keying, own_times, split_field(members, size, 1)[0])
     return kernel, *split_field(members, size, kernel.lanes)[1:]
 
 
@@ -129,7 +129,7 @@ class Tree:
         if all(self.shape):
             keys, rows = self.keys, times.shape[0]
             kernel, tiles, layout = _prepared(
-                self.backend, self.dtype, self.parts, keys.each, times.dim() > 1, *self.shape
+                self.backend, self.dtype, self.parts, keys.keying, times.dim() > 1, *self.shape
             )
             scratch = rows * self.parts * 4 * kernel.lanes
             workers = kernel.workers(tiles, 100 * rows * self.depth * self.parts, 8 * scratch)

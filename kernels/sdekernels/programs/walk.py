@@ -13,11 +13,11 @@ from ..runtime import backends
 from .layout import FieldTile, Keys, Runs, split_field
 
 
-def build(backend: str, dtype: str, parts: int, each: bool, runs: Runs) -> Program:
+def build(backend: str, dtype: str, parts: int, keying: str, runs: Runs) -> Program:
     program = Program(backends.module(backend).lanes("f32"), narrow=False)
 
     def tile_body(number: Node) -> None:
-        tile = FieldTile(program, number, each, runs)
+        tile = FieldTile(program, number, keying, runs)
         program.let(*tile.identity(), tile.block, tile.rows.offset, tile.rows.valid)
 
         def advance(row: Node, *x: Node) -> Sequence[Node]:
@@ -58,7 +58,7 @@ def walk(
     results = [backends.empty((outputs, members, size), weights.dtype, weights.device) for _ in range(parts)]
     if rows * members * size:
         runs, tiles, layout = split_field(members, size, backends.module(backend).lanes("f32"))
-        kernel = _kernels(backend, backends.DTYPES[weights.dtype], parts, keys.each, runs)
+        kernel = _kernels(backend, backends.DTYPES[weights.dtype], parts, keys.keying, runs)
         arguments = {"index": index, "weights": weights, "rows": rows, **layout, **keys.arguments}
         arguments |= {f"out{k}": result for k, result in enumerate(results)}
         kernel(tiles, kernel.workers(tiles, 150 * rows * parts), arguments)
