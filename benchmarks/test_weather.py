@@ -10,11 +10,11 @@ from torch.nn import functional
 
 import sdecast
 from sdecast.config.presets import configure
+from sdecast.config.stepping import Stepping
 from sdecast.data.layout import Layout
 from sdecast.data.sqg import Physics
 from sdecast.nets.build import build
-from sdecast.nets.fast import has_bfloat16
-from sdecast.nets.stepping import Stepping
+from sdecast.nets.precision import has_bfloat16
 from sdecast.sqg.simulation import CPU_BATCH
 from sdecast.sqg.solver import SQG
 from sdecast.training.losses import Batch, matching_loss

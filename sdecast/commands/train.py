@@ -35,9 +35,8 @@ def train(
 
     from ..data.sources import open_data
     from ..model.folder import load, save
-    from ..storage import ranks
+    from ..storage import checkpoint, ranks
     from ..storage.files import fresh_folder
-    from ..training import checkpoint
     from ..training.fit import fit, inherited
     from .evaluate import evaluate
 
@@ -66,7 +65,7 @@ def train(
 def _claim(out: Path, resume: bool, overwrite: bool) -> Config | None:
     """Refuse a folder that must not be written. If it holds a run to resume, return that run's settings."""
     from ..model.folder import DESCRIPTION, check_model_output
-    from ..training import checkpoint
+    from ..storage import checkpoint
 
     if (out / checkpoint.NAME).exists():
         if resume:

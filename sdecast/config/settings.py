@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
-from ..nets.stepping import EVALUATIONS
 from .checks import check_choice, check_count, check_number, check_seed
+from .stepping import EVALUATIONS
 
 if TYPE_CHECKING:
     from ..data.grid import Grid

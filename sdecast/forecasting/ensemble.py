@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
+from ..config.stepping import Stepping
 from ..config.times import HOUR, show_duration, show_time
 from ..nets.forecaster import Forecaster
-from ..nets.stepping import Stepping
 from ..storage.tiles import Tiling, indices
 
 # Grid cells in one batch of members. On a CPU, larger batches fall out of the cache.

@@ -12,10 +12,10 @@ import torch
 import xarray as xr
 
 from ..config.checks import check_count, check_seed
+from ..config.stepping import Stepping
 from ..config.times import Duration, show_time
 from ..data.axes import times_of
 from ..data.grid import LATITUDE, LONGITUDE
-from ..nets.stepping import Stepping
 from .ensemble import Start, check_steps
 from .schedule import parse_leads
 

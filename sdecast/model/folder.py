@@ -13,16 +13,16 @@ import torch
 
 from ..config.checks import pick_device
 from ..config.settings import Config
+from ..config.stepping import Stepping
 from ..config.times import HOUR, parse_time, show_time
 from ..data.layout import Layout
 from ..data.series import Split
 from ..nets.build import build
 from ..nets.dynamics import Dynamics
-from ..nets.fast import has_bfloat16
-from ..nets.stepping import Stepping
+from ..nets.precision import has_bfloat16
+from ..storage import checkpoint
 from ..storage.claim import claimed
 from ..storage.files import check_output, new_files
-from ..training import checkpoint
 from .model import Model
 
 FORMAT, VERSION = "sdecast-model", 2

@@ -11,6 +11,7 @@ import torch
 import xarray as xr
 
 from ..config.settings import Config
+from ..config.stepping import Stepping
 from ..config.times import HOUR, Duration, Time, parse_duration, show_time
 from ..data.axes import times_of
 from ..data.layout import Layout
@@ -19,7 +20,6 @@ from ..forecasting.between import interpolate
 from ..forecasting.ensemble import Start, climate_spread, run_ensembles
 from ..forecasting.request import Request
 from ..nets.forecaster import Forecaster
-from ..nets.stepping import Stepping
 from ..storage.sizes import require_memory
 
 IMPLAUSIBLE = 8  # standard deviations from the training climate, as a root mean square over the grid

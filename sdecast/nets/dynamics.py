@@ -11,6 +11,7 @@ import sdesolve
 from sdesolve import matching
 
 from ..config.settings import Config
+from ..config.stepping import EVALUATIONS, Stepping
 from ..data.layout import Layout
 from .forecaster import Forecaster, without_noise
 from .mirror import Mirror
@@ -18,7 +19,6 @@ from .modes import Modes
 from .networks import Conditioned
 from .noise import Noise
 from .sphere import SphereTransport
-from .stepping import EVALUATIONS, Stepping
 from .torus import TorusTransport
 
 Coefficient = Callable[[Tensor, Tensor], Tensor]

@@ -10,10 +10,10 @@ from torch import Tensor
 import sdesolve
 
 from ..config.settings import Config
+from ..config.stepping import EVALUATIONS, Stepping
 from ..data.layout import Layout
 from .forecaster import Forecaster, without_noise
 from .networks import Conditioned
-from .stepping import EVALUATIONS, Stepping
 
 FREQUENCIES = 2
 STEPS = 4

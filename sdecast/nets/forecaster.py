@@ -11,11 +11,11 @@ from torch import Tensor, nn
 import sdesolve
 
 from ..config.settings import Config
+from ..config.stepping import Stepping
 from ..data.layout import Layout
 from .conditioning import Conditioning, clock_of
 from .noise import CALIBRATED
 from .normaliser import Normaliser
-from .stepping import Stepping
 
 _DISCRETE = "This model is autoregressive, so it has no {}. Train one with method sde."
 

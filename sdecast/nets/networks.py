@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from ..config.settings import Network
-from .fast import run
 from .paper import PaperUNet
+from .precision import run
 from .unet import UNet
 
 DESIGNS = {"gated": UNet, "paper": PaperUNet}

@@ -3,9 +3,9 @@
 import numpy as np
 import torch
 
+from ..config.stepping import Stepping
 from ..nets.dynamics import Dynamics
 from ..nets.noise import CALIBRATED
-from ..nets.stepping import Stepping
 from .validation import Validation
 
 PROBE = 0.3  # the change of each setting from which its effect is measured

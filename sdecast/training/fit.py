@@ -15,6 +15,7 @@ from tqdm import tqdm
 from ..config.checks import pick_device
 from ..config.presets import configure
 from ..config.settings import Config
+from ..config.stepping import Stepping
 from ..config.times import HOUR, show_duration, show_span, show_time
 from ..data.axes import spread_evenly, times_of
 from ..data.layout import Layout
@@ -24,12 +25,10 @@ from ..data.static import read_static, static_of
 from ..model.model import Model
 from ..nets.build import build
 from ..nets.dynamics import Dynamics
-from ..nets.fast import has_bfloat16
 from ..nets.forecaster import Forecaster
-from ..nets.stepping import Stepping
-from ..storage import ranks
+from ..nets.precision import has_bfloat16
+from ..storage import checkpoint, ranks
 from ..storage.sizes import require_memory
-from . import checkpoint
 from .calibration import calibrate
 from .loop import Trainer
 from .stages import plan

@@ -13,14 +13,14 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
+from ..config.stepping import EVALUATIONS, Stepping
 from ..config.times import show_duration
 from ..data.axes import spread_evenly
 from ..data.series import Series
 from ..model.model import Model
 from ..nets.dynamics import Dynamics
-from ..nets.stepping import EVALUATIONS, Stepping
-from ..storage import ranks
-from . import checkpoint, schedule
+from ..storage import checkpoint, ranks
+from . import schedule
 from .losses import Batch
 from .optimisers import optimisers_for
 from .stages import Stage, samples, step_counts

@@ -9,9 +9,9 @@ from torch import Tensor
 import sdesolve
 from sdesolve import matching
 
+from ..config.stepping import EVALUATIONS, Stepping
 from ..nets.dynamics import Dynamics
 from ..nets.flow import Flow
-from ..nets.stepping import EVALUATIONS, Stepping
 from ..verification.scores import fair_crps
 
 MEMBERS = 2  # The fair CRPS is unbiased from two members on.

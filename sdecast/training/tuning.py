@@ -6,11 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..config.stepping import EVALUATIONS, Stepping
 from ..model.model import Model
 from ..nets.dynamics import Dynamics
-from ..nets.fast import has_bfloat16
 from ..nets.forecaster import Forecaster
-from ..nets.stepping import EVALUATIONS, Stepping
+from ..nets.precision import has_bfloat16
 from ..storage import ranks
 from .validation import Validation
 

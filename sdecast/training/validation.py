@@ -3,11 +3,11 @@
 import numpy as np
 import torch
 
+from ..config.stepping import Stepping
 from ..data.axes import spread_evenly
 from ..data.series import Series
 from ..forecasting.ensemble import batch_size
 from ..model.model import Model
-from ..nets.stepping import Stepping
 from ..storage import ranks
 from ..verification.scores import ensemble_terms, finalise
 from .losses import MEMBERS

@@ -12,6 +12,7 @@ import xarray as xr
 from torch import Tensor
 
 from ..config.checks import check_count, check_seed
+from ..config.stepping import Stepping
 from ..config.times import HOUR, Time, parse_time, show_duration, show_span, show_time
 from ..data.axes import LEAD, at_times, fields_of, times_of
 from ..data.grid import find_name
@@ -20,7 +21,6 @@ from ..data.names import identify, locate
 from ..data.opening import LEADS
 from ..forecasting.ensemble import batch_size, check_steps, stream_ensembles
 from ..model.model import Model
-from ..nets.stepping import Stepping
 from .cases import Cases, Leads, model_cases, seen_in_training, verifiable_leads, within
 from .climatology import Climatology
 

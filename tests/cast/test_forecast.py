@@ -6,9 +6,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import sdesolve
+from sdecast.config.stepping import Stepping
 from sdecast.forecasting import ensemble
 from sdecast.forecasting.schedule import parse_inits, parse_leads
-from sdecast.nets.stepping import Stepping
 from sdecast.storage.tiles import Tiling
 
 ROUNDING = {"rtol": 1e-6, "atol": 0}

@@ -10,7 +10,8 @@ import torch
 from torch.testing import assert_close
 
 import sdecast
-from sdecast.training import checkpoint, loop
+from sdecast.storage import checkpoint
+from sdecast.training import loop
 
 STAGED = {"transport": True, "mirror": True, "matching_share": 0.4, "horizon": 2, "steps_per_interval": 2}
 

@@ -10,8 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import sdecast
+from sdecast.config.stepping import EVALUATIONS, Stepping
 from sdecast.data.series import Series
-from sdecast.nets.stepping import EVALUATIONS, Stepping
 from sdecast.training import losses, schedule
 from sdecast.training.calibration import calibrate
 from sdecast.training.optimisers import Muon

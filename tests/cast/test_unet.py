@@ -3,7 +3,6 @@ import torch
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
-from sdecast.nets import fast
 from sdecast.nets.paper import PaperUNet
 from sdecast.nets.unet import UNet, WrappedConv
 

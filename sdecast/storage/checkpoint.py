@@ -8,7 +8,7 @@ import safetensors
 import safetensors.torch
 from torch import Tensor
 
-from ..storage.files import new_file
+from .files import new_file
 
 NAME = "checkpoint.safetensors"
 FORMAT, VERSION = "sdecast-checkpoint", 1
