@@ -17,6 +17,7 @@ import zarr
 import sdecast
 from sdecast.data import series as states
 from sdecast.data.axes import times_of
+from sdecast.data.fingerprint import fingerprint
 from sdecast.data.layout import Layout
 
 NAMES, HOURS, BATCH = ("z500", "t850", "t2m", "u10", "v10"), 350_640, 32
@@ -48,7 +49,7 @@ def measure(path):
     series = states.Series.open(data, layout := Layout.of(data), times_of(data))
     windows = series.windows(series.interval(), 1, "training")
     states.statistics(series, windows, layout)
-    series.fingerprint()
+    fingerprint(series)
     figures = {"start_cpu": time.process_time() - start}
     batches = np.random.default_rng(0).choice(windows, (20, BATCH))
     files = {file.stat().st_ino: file for file in path.glob("*/*.0.0")}.values()

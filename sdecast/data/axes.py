@@ -1,4 +1,4 @@
-"""The times, runs and fields of a labelled dataset."""
+"""The times and runs of a labelled dataset."""
 
 from collections.abc import Hashable
 
@@ -6,55 +6,149 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from ..config.times import show_span, show_time
-from .grid import find_name, horizontal_dims
+from ..config.times import DAY, MONTH, SECOND, STANDARD, Calendar
 from .lazy import as_slice
+from .roles import Labelled, find, find_all, holds_dates, stated
+from .units import scale_and_offset
 
-TIME = ("time", "valid_time")
 RUNS = ("trajectory", "number")
 LEAD = "prediction_timedelta"
+ROUND_SECONDS = (1, 60, 300, 600, 1800, 3600)  # Imprecise dates go to the largest multiple within their reach.
+# The units of leads that UDUNITS lacks, or takes for parts of a tropical year
+_LEAD_UNITS = {"month": MONTH, "season": 3 * MONTH, "year": 12 * MONTH, "pentad": 5 * DAY}
+
+
+def time_coordinates(data: Labelled) -> list[Hashable]:
+    return [name for role in ("time", "start") for name in find_all(data, role)]
+
+
+def check_dataset(data: xr.Dataset) -> None:
+    if not isinstance(data, xr.Dataset):
+        raise TypeError(f"The data must be an xarray Dataset, not {type(data).__name__}.")
 
 
 def time_name(data: xr.Dataset) -> Hashable:
-    """The dimension or scalar coordinate that says when the data are valid."""
-    if not isinstance(data, xr.Dataset):
-        raise TypeError(f"The data must be an xarray Dataset, not {type(data).__name__}.")
-    name = find_name(data, TIME)
-    if name is None:
+    """The dimension along which the data's states follow one another, or else the scalar that dates the one state."""
+    check_dataset(data)
+    if not (names := time_coordinates(data)):
         raise ValueError(f"The data have no time or valid_time, only {tuple({**data.sizes, **data.coords})}.")
-    return name
+    dims = list(dict.fromkeys(dim for name in names for dim in data[name].dims))
+    if len(long := [dim for dim in dims if data.sizes[dim] != 1]) > 1:
+        raise ValueError(f"The data's times lie along {long}, as a forecast's do. Select one start or one lead.")
+    return (long or dims or sorted(names, key=lambda name: name != "time"))[0]
 
 
-def times_of(data: xr.Dataset) -> np.ndarray:
-    """The distinct, valid times of the data in the order stored, as a 1-d datetime64[ns] array."""
-    name = time_name(data)
-    times = np.atleast_1d(data[name].values)
-    if not len(times):
+def start_and_valid(data: xr.Dataset) -> tuple[Hashable | None, Hashable | None]:
+    """The coordinates that say when a forecast starts, and when the data are valid. Either may be absent."""
+    start, lead = find(data, "start"), find(data, "lead")
+    times = sorted(find_all(data, "time"), key=lambda name: (name != "valid_time", name in data.dims))
+    if start is not None or not times:
+        return start, next(iter(times), None)
+    if len(times) > 1:
+        return times[1], times[0]
+    # Beside a lead, `time` is the start by wide custom, unless both bear CF's names and so say otherwise.
+    says_valid = times[0] == "valid_time" or (
+        stated(data[times[0]], "standard_name") == "time" and lead and stated(data[lead], "standard_name")
+    )
+    return (None, times[0]) if lead is None or says_valid else (times[0], None)
+
+
+def dates_in(coordinate: xr.DataArray) -> np.ndarray:
+    """The dates that a coordinate holds, without the errors of a float32 that was too short for them."""
+    name, dates = coordinate.name, np.asarray(coordinate.variable.values)
+    if not dates.size:
         raise ValueError(f"The data are empty: {name!r} has length 0.")
-    if times.dtype.kind != "M":
-        calendar = getattr(times[0], "calendar", None)
-        found = f"uses the {calendar} calendar" if calendar else f"holds {times.dtype} values, not dates"
-        raise ValueError(f"The coordinate {name!r} {found}. Only dates of the standard calendar are supported.")
-    if np.isnat(times).any():
-        raise ValueError(f"The coordinate {name!r} has a missing value at index {np.isnat(times).argmax()}.")
-    if "valid_time" in data.coords and (data["valid_time"] != data[name]).any():
-        raise ValueError(f"valid_time differs from {name!r}, as in a forecast. Make valid_time the time dimension.")
+    if not holds_dates(coordinate.variable):
+        raise ValueError(
+            f"The coordinate {name!r} holds {dates.dtype} values, not dates. "
+            "Give it units such as 'hours since 2000-01-01'."
+        )
+    if (absent := pd.isna(dates.ravel())).any():
+        raise ValueError(f"The coordinate {name!r} has a missing value at index {absent.argmax()}.")
+    units = coordinate.encoding.get("units", "")
+    line = scale_and_offset(units.partition(" since ")[0], "s")
+    if coordinate.encoding.get("dtype") != np.float32 or line is None:
+        return dates
+    calendar = Calendar.of(dates.ravel()[:1])
+    origin = xr.decode_cf(xr.Dataset({"origin": ((), 0, {"units": units, "calendar": calendar.name})}))["origin"]
+    times = calendar.times(dates)
+    stored = (times - calendar.times(origin.values)) / SECOND / line[0]
+    reach = 1 + line[0] * np.spacing(np.abs(stored).astype(np.float32))
+    seconds = rounded = times.astype(np.int64)
+    for step in ROUND_SECONDS:
+        nearest = (seconds + step // 2) // step * step
+        rounded = np.where(np.abs(nearest - seconds) <= reach, nearest, rounded)
+    return calendar.dates(rounded.astype("M8[s]"))
+
+
+def leads_in(coordinate: xr.DataArray) -> np.ndarray:
+    """The lead times that a coordinate holds, as timedelta64[s]."""
+    values, units = np.asarray(coordinate.variable.values), stated(coordinate, "units")
+    if values.dtype.kind == "m":
+        seconds = values / SECOND
+    elif values.dtype.kind in "iuf" and (length := _LEAD_UNITS.get(units.lower().removesuffix("s"))):
+        seconds = values * (length / SECOND)
+    elif values.dtype.kind in "iuf" and (line := scale_and_offset(units, "s")):
+        seconds = values * np.float64(line[0])
+    elif values.dtype.kind in "iuf" and not values.any():
+        seconds = values
+    else:
+        raise ValueError(f"The lead times {coordinate.name!r} have no unit of time. Give them one, such as 'hours'.")
+    if not values.size or not np.isfinite(seconds).all():
+        raise ValueError(f"The lead times {coordinate.name!r} are empty, or have a missing value.")
+    return np.rint(seconds).astype(np.int64) * SECOND
+
+
+def valid_dates(data: xr.Dataset) -> xr.Variable:
+    """When each state is valid, along whichever dimensions that takes."""
+    (start, valid), lead = start_and_valid(data), find(data, "lead")
+    source = data[start if valid is None else valid]
+    dates = xr.Variable(source.dims, dates_in(source))
+    if valid is not None or lead is None or not (leads := leads_in(data[lead])).any():
+        return dates
+    in_months = not (leads % MONTH).any()
+    calendar = Calendar(Calendar.of(dates.values.ravel()[:1]).name, (0, 0) if in_months else None)
+    starts = xr.Variable(dates.dims, calendar.times(dates.values).astype(np.int64))
+    seconds = starts + xr.Variable(data[lead].dims, leads.astype(np.int64))
+    return xr.Variable(seconds.dims, calendar.dates(seconds.values.astype("M8[s]")))
+
+
+def dates_of(data: xr.Dataset) -> np.ndarray:
+    """The date at which each state is valid, in the order stored: datetime64 or cftime objects."""
+    name, dates = time_name(data), valid_dates(data)
+    if others := [dim for dim, size in dates.sizes.items() if dim != name and size > 1]:
+        raise ValueError(f"The data hold several leads, along {others[0]!r}, as a forecast does. Select one.")
+    return np.broadcast_to(dates.values.ravel(), data.sizes.get(name, 1))
+
+
+def calendar_of(data: xr.Dataset) -> Calendar:
+    return Calendar.of(dates_of(data))
+
+
+def times_of(data: xr.Dataset, calendar: Calendar = STANDARD) -> np.ndarray:
+    """The distinct times of the data's states in the order stored, on the line of `calendar`."""
+    times = calendar.times(dates_of(data))
+    check_distinct(times, calendar)
+    return times
+
+
+def check_distinct(times: np.ndarray, calendar: Calendar) -> None:
     distinct, counts = np.unique(times, return_counts=True)
     if len(twice := distinct[counts > 1]):
         more = f" and {len(twice) - 3} more" if len(twice) > 3 else ""
-        raise ValueError(f"Duplicate times: {', '.join(map(show_time, twice[:3]))}{more}. Keep one of each.")
-    return times.astype("M8[ns]")
+        repair = "Monthly data are needed, with one state in each month." if calendar.monthly else "Keep one of each."
+        raise ValueError(f"Duplicate times: {', '.join(map(calendar.show, twice[:3]))}{more}. {repair}")
 
 
-def at_times(data: xr.Dataset, times: np.ndarray) -> xr.Dataset:
+def at_times(data: xr.Dataset, times: np.ndarray, calendar: Calendar = STANDARD) -> xr.Dataset:
     """The data at exactly these times, still lazy if they were."""
-    name, stored = time_name(data), times_of(data)
-    indices = pd.Index(stored).get_indexer(times)
+    name, stored = time_name(data), times_of(data, calendar)
+    indices = pd.Index(stored.astype(np.int64)).get_indexer(times.astype("M8[s]").astype(np.int64))
     if (indices < 0).any():
         missing = times[indices < 0][0]
         raise ValueError(
-            f"The data have no state at {show_time(missing)}. They run from {show_span(stored)}, and the nearest "
-            f"time is {show_time(stored[np.abs(stored - missing).argmin()])}."
+            f"The data have no state at {calendar.show(missing)}. They run from {calendar.span(stored)}, and the "
+            f"nearest time is {calendar.show(stored[np.abs(stored - missing).argmin()])}."
         )
     return data.isel({name: as_slice(indices)}) if name in data.dims else data
 
@@ -65,9 +159,3 @@ def spread_evenly(count: int, most: int) -> np.ndarray:
     They follow the golden ratio, since a fixed stride could land on one hour of the day every time.
     """
     return np.sort(np.argsort(np.arange(count) * (5**0.5 - 1) / 2 % 1)[:most])
-
-
-def fields_of(data: xr.Dataset) -> dict[str, xr.DataArray]:
-    """Every variable that has the grid's dimensions and varies in time."""
-    needed = {*({time_name(data)} & set(data.dims)), *horizontal_dims(data)}
-    return {str(name): data[name] for name in data.data_vars if needed <= set(data.variables[name].dims)}

@@ -2,17 +2,15 @@
 
 import base64
 import hashlib
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import xarray as xr
 
-from ..config.times import parse_time, show_time
+from ..config.times import USUAL
 from .axes import at_times, spread_evenly, times_of
 from .layout import Layout
-
-if TYPE_CHECKING:
-    from .series import Series
+from .series import Series
 
 POINTS, STATES = 16, 48  # the values kept of each state, and the states to aim for, with two or more of every run
 ALIKE = 0.5  # standard deviations: two analyses of one day are far closer, and unrelated states lie 1.4 apart
@@ -20,21 +18,23 @@ SAME = 0.05  # for simulations, whose copies match to rounding, and whose many r
 COMPARED = 3  # times
 
 
-def fingerprint(series: "Series") -> dict[str, Any]:
+def fingerprint(series: Series) -> dict[str, Any]:
     """A checksum of the times and states (of a sample, if they are many), and a few values of a few states."""
-    digest = hashlib.sha256(series.times.astype("M8[ns]").tobytes() + str(series.runs).encode())
+    calendar, nanoseconds = series.layout.calendar, series.times.astype("M8[s]").astype(np.int64) * 10**9
+    digest = hashlib.sha256(nanoseconds.tobytes() + str(series.runs).encode())
     for block in series.sample():
         digest.update(block.tobytes())
     runs, last = series.runs, len(series.times) - 1
     indices = np.union1d(spread_evenly(last + 1, max(2, STATES // runs)), last)
     probes = [_points(series.at(run, time)) for time in series.times[indices] for run in range(runs)]
-    return {
+    record = {
         "sha256": digest.hexdigest(),
-        "first": show_time(series.times[0]),
-        "last": show_time(series.times[-1]),
-        "probe_times": ",".join(map(show_time, series.times[indices])),
+        "first": calendar.show(series.times[0]),
+        "last": calendar.show(series.times[-1]),
+        "probe_times": ",".join(map(calendar.show, series.times[indices])),
         "probes": base64.b64encode(np.array(probes, "<f4").tobytes()).decode(),
     }
+    return record if calendar.name == USUAL else record | {"calendar": calendar.name}
 
 
 def overlap(seen: dict[str, Any], data: xr.Dataset, layout: Layout, times: np.ndarray) -> np.ndarray:
@@ -48,16 +48,19 @@ def overlap(seen: dict[str, Any], data: xr.Dataset, layout: Layout, times: np.nd
 
 
 def _overlap(seen: dict[str, Any], data: xr.Dataset, layout: Layout, times: np.ndarray) -> np.ndarray:
-    inside = (times >= parse_time(seen["first"], "first")) & (times <= parse_time(seen["last"], "last"))
-    probed = np.array([parse_time(time, "probe_times") for time in seen["probe_times"].split(",")])
+    calendar = layout.calendar
+    if seen.get("calendar", USUAL) != calendar.name:
+        return np.zeros(len(times), bool)
+    inside = (times >= calendar.parse(seen["first"], "first")) & (times <= calendar.parse(seen["last"], "last"))
+    probed = np.array([calendar.parse(time, "probe_times") for time in seen["probe_times"].split(",")])
     if not inside.any():
         return inside
     ours = np.frombuffer(base64.b64decode(seen["probes"]), "<f4").reshape(len(probed), -1, POINTS).astype(np.float64)
     spread = ours.std((0, 1))
     varying, compared, theirs = spread > 0, [], []
-    for index in np.flatnonzero(np.isin(probed, times_of(data)))[: COMPARED if varying.any() else 0]:
+    for index in np.flatnonzero(np.isin(probed, times_of(data, calendar)))[: COMPARED if varying.any() else 0]:
         try:
-            theirs.append(_points(layout.read(at_times(data, probed[index : index + 1]))).reshape(-1, POINTS))
+            theirs.append(_points(layout.read(at_times(data, probed[index : index + 1], calendar))).reshape(-1, POINTS))
         except ValueError:  # A state that cannot be read is no evidence.
             continue
         compared.append(index)
@@ -69,6 +72,6 @@ def _overlap(seen: dict[str, Any], data: xr.Dataset, layout: Layout, times: np.n
 
 
 def _points(states: np.ndarray) -> np.ndarray:
-    """POINTS fixed, scattered values of each state in (..., channel, y, x)."""
+    """POINTS fixed, scattered values of each state in (..., channel, y, x). Those under a mask are 0."""
     steps = np.arange(1, POINTS + 1)[:, None] * np.sqrt([2, 3, 5]) % 1
-    return states[..., *(steps * states.shape[-3:]).astype(int).T]
+    return np.nan_to_num(states[..., *(steps * states.shape[-3:]).astype(int).T])

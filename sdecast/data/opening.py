@@ -1,29 +1,30 @@
 """Finding and opening NetCDF files, GRIB files and Zarr stores. Decoding is left to xarray and its engines."""
 
 import glob
-import tempfile
+import warnings
 import zipfile
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
+import cftime
 import numpy as np
 import xarray as xr
 
+from ..config.times import MONTH, SECOND, Calendar
 from ..storage.files import ZARR_MARKERS
 from . import store
-from .lazy import Indices, as_slice, block, lazy, stretches
+from .grib import open_grib
 from .names import identify
+from .roles import role_of, stated
 
 Paths = str | PathLike[str] | Sequence[str | PathLike[str]]
 File = Path | str  # a local path, or a URL
 
 GRIB_SUFFIXES = (".grib", ".grib1", ".grib2", ".grb", ".grb2")
 SUFFIXES = (".nc", ".nc4", ".netcdf", *GRIB_SUFFIXES)
-LEADS = ("prediction_timedelta", "step", "lead_time", "lead", "forecast_period")
 PUBLIC_BUCKETS = ("gs://weatherbench2/", "gs://gcp-public-data-arco-era5/")
 
 
@@ -60,7 +61,7 @@ def expand(path: str | PathLike[str], variables: Sequence[str] = ()) -> list[Fil
 
 
 def _inside(path: Path, variables: Sequence[str]) -> list[Path]:
-    if not path.is_dir() or any((path / marker).exists() for marker in (*ZARR_MARKERS, store.PROGRESS)):
+    if not path.is_dir() or any((path / marker).exists() for marker in ZARR_MARKERS):
         return [path]
     entries = [entry for entry in sorted(path.iterdir()) if not entry.name.startswith(".")]
     folders = {identify(entry.name): entry for entry in entries if entry.is_dir()}
@@ -71,28 +72,18 @@ def _inside(path: Path, variables: Sequence[str]) -> list[Path]:
     return [file for entry in usable for file in _inside(entry, variables)]
 
 
-def open_file(path: str | PathLike[str]) -> xr.Dataset:
-    """One file, store or URL, lazily and as it is."""
-    if len(files := expand(path)) > 1:
-        raise ValueError(f"{path} names {len(files)} files, but one is needed.")
-    parts = open_parts(files[0])
-    with naming(files[0]):
-        return parts[0] if len(parts) == 1 else xr.merge(parts, join="exact", compat="minimal")
-
-
 def open_parts(file: File) -> list[xr.Dataset]:
     """The datasets in a file. Only GRIB can hold several, one for each set of levels and times."""
     if isinstance(file, str):
         return [_open_url(file)]
     if file.is_dir():
-        store.check_finished(file)
         return [store.with_direct_reads(_open(file, engine="zarr", consolidated=False), file)]
     with file.open("rb") as stream:
         magic = stream.read(4)
     if magic.startswith(b"PK") and zipfile.is_zipfile(file):
         raise ValueError(f"{file} is a ZIP archive. Unzip it, and give the files inside.")
     if magic == b"GRIB" or file.suffix.lower() in GRIB_SUFFIXES:
-        return _open_grib(file)
+        return open_grib(file)
     data = _open(file, engine="netcdf4")
     if magic.startswith(b"CDF") and _is_cut_short(file):
         raise ValueError(f"{file} is cut short: it ends before its data do. Download or write it again.")
@@ -100,13 +91,47 @@ def open_parts(file: File) -> list[xr.Dataset]:
 
 
 def _open(file: File, engine: str, **options: Any) -> xr.Dataset:
-    leads = dict.fromkeys(LEADS, xr.coders.CFTimedeltaCoder(decode_via_units=True))
     try:
-        data = xr.open_dataset(file, engine=engine, decode_timedelta=leads, **options)
+        data = xr.open_dataset(file, engine=engine, decode_times=False, decode_timedelta=False, **options)
     except (OSError, ValueError, KeyError) as error:
         raise ValueError(f"{file} cannot be read as NetCDF or Zarr; it may be cut short or damaged: {error}") from error
     store.check_version(data, file)
+    with naming(file):
+        data = _with_dates(data)
     return store.in_order(data) if engine == "zarr" else data
+
+
+def _with_dates(data: xr.Dataset) -> xr.Dataset:
+    """Decode the coordinates that hold dates. Fields keep their numbers, and leads are read where they are used."""
+    for name, variable in list(data.variables.items()):
+        if variable.ndim <= 2 and " since " in (units := stated(variable, "units")):
+            try:
+                with warnings.catch_warnings(action="ignore", category=xr.SerializationWarning):
+                    dates = xr.coders.CFDatetimeCoder().decode(_without_months(variable.to_base_variable())).load()
+            except (ValueError, OverflowError) as error:
+                if role_of(name, variable) not in ("time", "start"):
+                    continue
+                calendar = stated(variable, "calendar") or "standard"
+                raise ValueError(
+                    f"The times {name!r}, in {units!r} of the {calendar} calendar, cannot be read as dates. "
+                    "Correct those attributes."
+                ) from error
+            data = data.assign_coords({name: dates})
+    return data
+
+
+def _without_months(variable: xr.Variable) -> xr.Variable:
+    """Times in months or years since a date, which files mean as the calendar's own, in seconds since that date."""
+    unit, _, origin = stated(variable, "units").partition(" since ")
+    if not (months := {"month": 1, "year": 12}.get(unit.strip().lower().removesuffix("s"))):
+        return variable
+    name, in_seconds = stated(variable, "calendar") or "standard", f"seconds since {origin}"
+    start = cftime.num2date(0, in_seconds, name)
+    month_start = start.replace(day=1, hour=0, minute=0, second=0)
+    calendar = Calendar(start.calendar, (0, int((start - month_start).total_seconds())))
+    times = calendar.times(np.array([start]))[0] + np.rint(variable.values * months * (MONTH / SECOND)).astype("m8[s]")
+    seconds = cftime.date2num(calendar.dates(times), in_seconds, name)
+    return xr.Variable(variable.dims, seconds, variable.attrs | {"units": in_seconds})
 
 
 def _open_url(url: str) -> xr.Dataset:
@@ -122,34 +147,6 @@ def _open_url(url: str) -> xr.Dataset:
         raise ValueError(f"{url} needs a package that is not installed. {hint}.") from error
     options = {"storage_options": {"token": "anon"}} if url.startswith(PUBLIC_BUCKETS) else {}
     return _open(url, engine="zarr", **options)
-
-
-def _open_grib(file: Path) -> list[xr.Dataset]:
-    try:
-        import cfgrib
-        from eccodes import CodesInternalError
-    except (ImportError, RuntimeError) as error:
-        raise ValueError(
-            f"{file} is GRIB, which needs cfgrib. Run `pip install cfgrib`, or install the extra `grib`."
-        ) from error
-    # cfgrib would leave its index beside the file, and without one it scans the file again for each variable.
-    with tempfile.TemporaryDirectory() as folder, xr.set_options(use_new_combine_kwarg_defaults=True):
-        options = {"indexpath": f"{folder}/{{short_hash}}.idx", "errors": "raise"}
-        try:
-            parts = cfgrib.open_datasets(str(file), backend_kwargs=options, decode_timedelta=True)
-        except (CodesInternalError, EOFError, ValueError, KeyError) as error:
-            raise ValueError(f"{file} cannot be read as GRIB; it may be cut short or damaged: {error}") from error
-    for part in parts:
-        for name, field in list(part.data_vars.items()):
-            if "time" in field.dims:
-                part[name] = lazy(field.sizes, partial(_read_stretches, field.variable, "time"), field.attrs)
-    return [part.drop_vars("surface", errors="ignore") for part in parts]
-
-
-def _read_stretches(variable: xr.Variable, dim: Hashable, indices: Indices) -> np.ndarray:
-    """cfgrib takes only slices, so it would decode all that lies between scattered times."""
-    parts = [indices[dim]] if isinstance(as_slice(indices[dim]), slice) else stretches(indices[dim])
-    return np.concatenate([block(variable, {**indices, dim: part}) for part in parts], variable.dims.index(dim))
 
 
 def _is_cut_short(file: Path) -> bool:

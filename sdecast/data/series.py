@@ -4,14 +4,13 @@ import math
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 import xarray as xr
 
-from ..config.times import Time, commonest_step, parse_time, show_duration, show_span, show_time
-from .axes import RUNS, at_times, fields_of, spread_evenly, time_name
-from .fingerprint import fingerprint
+from ..config.times import STANDARD, Calendar, Time, commonest_step, show_duration
+from .axes import at_times, spread_evenly, time_name
+from .fields import fields_of
 from .layout import Layout
 
 HELD_OUT = 0.1
@@ -29,17 +28,23 @@ class Split:
     test_from: np.datetime64
 
     @classmethod
-    def of(cls, times: np.ndarray, valid_from: Time | None = None, test_from: Time | None = None) -> "Split":
+    def of(
+        cls,
+        times: np.ndarray,
+        valid_from: Time | None = None,
+        test_from: Time | None = None,
+        calendar: Calendar = STANDARD,
+    ) -> "Split":
         """By default the last tenth of the times is the test period, and the last tenth of the rest validates."""
         times = np.sort(times)
-        valid = None if valid_from is None else parse_time(valid_from, "valid_from")
-        test = None if test_from is None else parse_time(test_from, "test_from")
+        valid = None if valid_from is None else calendar.parse(valid_from, "valid_from")
+        test = None if test_from is None else calendar.parse(test_from, "test_from")
 
         def last_tenth(among: np.ndarray, of: int, name: str) -> np.datetime64:
             count = max(2, round(HELD_OUT * of))
             if len(among) < count + 2:
                 raise ValueError(
-                    f"Only {len(among)} of the data's {len(times)} times ({show_span(times)}) are left to choose "
+                    f"Only {len(among)} of the data's {len(times)} times ({calendar.span(times)}) are left to choose "
                     f"{name} from. Training, validation and testing each need two. Give more data or other dates."
                 )
             return among[-count]
@@ -50,13 +55,18 @@ class Split:
         if valid is None:
             valid = last_tenth(times[times < test], int((times < test).sum()), "valid_from")
         if valid >= test:
-            raise ValueError(f"valid_from ({show_time(valid)}) must be earlier than test_from ({show_time(test)}).")
+            raise ValueError(
+                f"valid_from ({calendar.show(valid)}) must be earlier than test_from ({calendar.show(test)})."
+            )
         return cls(valid, test)
 
 
 @dataclass(frozen=True, eq=False)
 class Series:
-    """The states of `runs` runs at rising `times`, in physical units. Each trajectory and member is one run."""
+    """The states of `runs` runs at rising `times`, in physical units. Each trajectory and member is one run.
+
+    States, and statistics of each cell, are NaN under the layout's mask and finite elsewhere.
+    """
 
     layout: Layout
     times: np.ndarray
@@ -65,16 +75,20 @@ class Series:
     _positions: np.ndarray  # where `_read` finds each time
 
     @classmethod
-    def open(cls, data: xr.Dataset, layout: Layout, times: np.ndarray) -> "Series":
-        """These times of `data`. Up to IN_MEMORY bytes are loaded and checked now, and more are read on demand."""
+    def open(cls, data: xr.Dataset, layout: Layout, times: np.ndarray, exact_mask: bool = True) -> "Series":
+        """These times of `data`. Up to IN_MEMORY bytes are loaded and checked now, and more are read on demand.
+
+        Without `exact_mask`, the data may hold values under the layout's mask. Those are not read.
+        """
         times = np.sort(times)
-        data = at_times(data, times)
-        runs = math.prod(data.sizes.get(dim, 1) for dim in RUNS)
+        data = at_times(data, times, layout.calendar)
+        reader = layout.reader(data, exact_mask)
+        runs = math.prod(reader.runs)
         positions = np.arange(len(times))
         if 4 * runs * len(times) * math.prod(layout.shape) > IN_MEMORY:
             _warn_of_long_chunks(data)
-            return cls(layout, times, runs, layout.reader(data).states, positions)
-        values = layout.read(data).reshape(runs, len(times), *layout.shape)
+            return cls(layout, times, runs, reader.states, positions)
+        values = reader.everything().reshape(runs, len(times), *layout.shape)
         return cls(layout, times, runs, lambda run, position: values[run, position], positions)
 
     def cut(self, time: np.datetime64) -> tuple["Series", "Series"]:
@@ -84,6 +98,10 @@ class Series:
             for part in (self.times < time, self.times >= time)
         )
         return before, after
+
+    def mapped(self, function: Callable[[np.ndarray], np.ndarray]) -> "Series":
+        """The series of what `function` makes of these states, which it gets as (n, channel, y, x)."""
+        return replace(self, _read=lambda runs, positions: function(self._read(runs, positions)))
 
     def interval(self) -> np.timedelta64:
         """The commonest step between neighbouring times. Any other step is a gap."""
@@ -104,7 +122,7 @@ class Series:
         return np.stack(np.meshgrid(np.arange(self.runs), starts, indexing="ij"), -1).reshape(-1, 2)
 
     def take(self, windows: np.ndarray, steps: int) -> np.ndarray:
-        """The finite states of `windows`, as new float32 (n, steps + 1, channel, y, x). Any thread may call it."""
+        """The states of `windows`, as new float32 (n, steps + 1, channel, y, x). Any thread may call it."""
         positions = self._positions[windows[:, 1:] + np.arange(steps + 1)]
         states = self._read(np.repeat(windows[:, 0], steps + 1), positions.ravel())
         return states.reshape(*positions.shape, *self.layout.shape)
@@ -129,12 +147,10 @@ class Series:
         count, total, squares = 0, np.zeros(self.layout.shape), np.zeros(self.layout.shape)
         for block in self.sample():
             offsets = block[:, 0] - origin
-            count, total, squares = count + len(block), total + offsets.sum(0), squares + np.square(offsets).sum(0)
+            count += len(block)
+            total += offsets.sum(0)
+            squares += np.square(offsets).sum(0)
         return origin + total / count, np.sqrt((squares - total**2 / count).clip(0) / (count - 1))
-
-    def fingerprint(self) -> dict[str, Any]:
-        """A small record for JSON. It is equal for equal data, and `fingerprint.overlap` looks for it in others."""
-        return fingerprint(self)
 
 
 def _warn_of_long_chunks(data: xr.Dataset) -> None:
@@ -156,8 +172,9 @@ def statistics(series: Series, windows: np.ndarray, layout: Layout) -> tuple[np.
     mean, std = series.moments()
     count, squares = 0, np.zeros(layout.shape)
     for block in series.sample(windows, 1):
-        count, squares = count + len(block), squares + np.square(block[:, 1] - block[:, 0], dtype=np.float64).sum(0)
-    change = np.sqrt((squares * layout.grid.weights()).mean((-2, -1)) / count)
+        count += len(block)
+        squares += np.square(block[:, 1] - block[:, 0], dtype=np.float64).sum(0)
+    change = np.sqrt((np.where(layout.valid, squares, 0) * layout.weights()).mean((-2, -1)) / count)
     if not change.all():
         name = layout.channels[change.argmin()]
         raise ValueError(f"{name!r} never changes in the training period. Leave it out of the variables.")

@@ -13,17 +13,11 @@ from .lazy import Indices, as_slice, lazy, stretches
 
 FORMAT, VERSION = "sdecast_store_version", 1  # a global attribute, and its value
 ORDER = "sdecast_variables"  # the global attribute that lists the variables and static fields in order
-PROGRESS = ".sdecast-progress.json"  # present until the store is whole
 _RAW = {"compressor": None, "filters": None, "order": "C", "dtype": "<f4", "dimension_separator": "."}
 
 
 def is_prepared(data: xr.Dataset) -> bool:
     return FORMAT in data.attrs
-
-
-def check_finished(folder: Path) -> None:
-    if (folder / PROGRESS).exists():
-        raise ValueError(f"{folder} is only half written. Run the same `sdecast prepare` command again to finish it.")
 
 
 def check_version(data: xr.Dataset, name: Path | str) -> None:

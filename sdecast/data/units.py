@@ -1,56 +1,77 @@
-"""Units as files spell them, and the conversions between those of weather fields."""
+"""Units, read by UDUNITS, and the few spellings and conversions of weather files that it lacks."""
 
+import functools
+import math
 import re
-from collections import Counter
+
+import cf_units
 
 GRAVITY = 9.80665  # m/s2, by which geopotential height is defined
+WATER_DENSITY = 1000.0  # kg/m3, by which a depth of rain is a mass
 
+# To UDUNITS these mean nothing, or something else: mb is a millibarn, and C a coulomb.
 _SPELLINGS = {
-    "K": r"kelvins?|deg(rees?)?[ _]?k(elvin)?",
-    "degC": r"°?c|celsius|deg(rees?)?[ _]?c(elsius)?",
-    "degF": r"°f|fahrenheit|deg(rees?)?[ _]?f(ahrenheit)?",
-    "Pa": r"pascals?",
-    "hPa": r"mb|mbar|millibars?|hectopascals?",
-    "m": r"gpm|met(er|re)s?",
-    "m2 s-2": r"j ?(/ ?kg|kg(\*\*|\^)?-1)",
-    "kt": r"kts|knots?",
-    "1": r"\(0 ?- ?1\)|fraction",
-    "%": r"percent",
+    "K": r"deg(rees?)? ?k(elvin)?",
+    "degC": r"°? ?c|deg(rees?)?\.? ?c(elsius)?",
+    "degF": r"°? ?f|deg(rees?)?\.? ?f(ahrenheit)?",
+    "hPa": r"mb|hpa",
+    "m": r"gpm|m of water( equivalent)?",
+    "1": r"\(?0 ?- ?1\)?|fraction|proportion|dimensionless",
 }
-# Each kind maps its units to the (scale, offset) that lead to its first.
-_KINDS: list[dict[str, tuple[float, float]]] = [
-    {"K": (1, 0), "degC": (1, 273.15), "degF": (5 / 9, 459.67 * 5 / 9)},
-    {"Pa": (1, 0), "hPa": (100, 0), "kPa": (1000, 0)},
-    {"m": (1, 0), "mm": (1e-3, 0), "cm": (1e-2, 0), "dam": (10, 0), "km": (1000, 0)},
-    {"m s-1": (1, 0), "km h-1": (1 / 3.6, 0), "kt": (1852 / 3600, 0)},
-    {"1": (1, 0), "%": (1e-2, 0), "g kg-1": (1e-3, 0)},
-]
-_GEOPOTENTIAL: dict[str, tuple[float, float]] = {"m2 s-2": (1, 0), "m": (GRAVITY, 0), "dam": (10 * GRAVITY, 0)}
 
 
-def _powers(units: str) -> Counter[str]:
-    units = units.strip().replace("²", "2")
-    units = next((usual for usual, others in _SPELLINGS.items() if re.fullmatch(others, units.lower())), units)
-    powers: Counter[str] = Counter()
-    for divide, name, power in re.findall(r"(/?)\s*([^\s\d/*^.+-]+)(?:\*\*|\^)?(-?\d+)?", units):
-        powers[name] += int(power or 1) * (-1 if divide else 1)
-    if scale := re.match(r"[\d.][\d.e*^+-]*", units):
-        powers[scale[0]] += scale[0] != "1"
-    return powers
+@functools.cache
+def _unit(text: str) -> cf_units.Unit | None:
+    text = next((usual for usual, others in _SPELLINGS.items() if re.fullmatch(others, text.lower())), text)
+    try:
+        with cf_units.suppress_errors():
+            unit = cf_units.Unit(text)
+    except ValueError:
+        return None
+    return unit if unit.is_udunits() and not unit.is_time_reference() else None
+
+
+@functools.cache
+def scale_and_offset(source: str, target: str) -> tuple[float, float] | None:
+    """The line that takes values from one unit to another, or None if there is none."""
+    source, target = source.strip(), target.strip()
+    if source == target:
+        return 1.0, 0.0
+    old, new = _unit(source), _unit(target)
+    if old is None or new is None or not old.is_convertible(new) or _mixes_moles_and_mass(source, target):
+        return None
+    offset, one, two = (old.convert(float(value), new) for value in range(3))
+    if not math.isfinite(offset) or not math.isclose(two - one, one - offset):  # UDUNITS also takes s to Hz.
+        return None
+    if math.isclose(one - offset, 1) and abs(offset) < 1e-9:
+        return 1.0, 0.0
+    return one - offset, offset
+
+
+def _mixes_moles_and_mass(*units: str) -> bool:
+    """Ratios by volume and by mass are both plain numbers, but differ by a molar mass."""
+    by_volume = [bool(re.search(r"mol|pp[mbt]v", text)) for text in units]
+    by_mass = [bool(re.search(r"\b[kmu]?g\b", text)) for text in units]
+    return any(by_volume) and not all(by_volume) and any(by_mass)
 
 
 def same_units(first: str, second: str) -> bool:
     """Whether two spellings, such as m**2 s**-2 and m2/s2, are one unit. An unstated unit matches any."""
-    return not first or not second or _powers(first) == _powers(second)
+    return not first or not second or scale_and_offset(first, second) == (1, 0)
 
 
-def conversion(name: str, source: str, target: str, geopotential: bool = False) -> tuple[float, float]:
-    """The scale and offset that take the field `name` from one unit to another. A `geopotential` may be a height."""
-    if same_units(source, target):
+def conversion(name: str, source: str, target: str, kind: str = "") -> tuple[float, float]:
+    """The scale and offset that take the field `name` from one unit to another.
+
+    A field of the `kind` "geopotential" may be given as a height, and one of "water" as a depth.
+    """
+    if not source or not target:
         return 1.0, 0.0
-    for kind in [_GEOPOTENTIAL] if geopotential else _KINDS:
-        ends = [line for units in (source, target) for known, line in kind.items() if same_units(units, known)]
-        if len(ends) == 2:
-            (scale, offset), (target_scale, target_offset) = ends
-            return scale / target_scale, (offset - target_offset) / target_scale
+    sources = [source]
+    constant = {"geopotential": f"{GRAVITY} m s-2", "water": f"{WATER_DENSITY} kg m-3"}.get(kind)
+    if constant and (unit := _unit(source.strip())):
+        sources += [f"({unit.definition}) ({constant})", f"({unit.definition}) / ({constant})"]
+    for each in sources:
+        if line := scale_and_offset(each, target):
+            return line
     raise ValueError(f"{name!r} is in {source!r}, but {target!r} is needed, and no conversion is known. Convert it.")

@@ -15,7 +15,6 @@ from ..config.checks import check_count, check_seed
 from ..config.stepping import Stepping
 from ..config.times import Duration, show_time
 from ..data.axes import times_of
-from ..data.grid import LATITUDE, LONGITUDE
 from .ensemble import Start, check_steps
 from .schedule import parse_leads
 
@@ -23,10 +22,6 @@ if TYPE_CHECKING:
     from ..model.model import Model
 
 DIMS = ("trajectory", "time", "number", "prediction_timedelta")
-_AXES = {
-    LATITUDE: {"standard_name": "latitude", "units": "degrees_north"},
-    LONGITUDE: {"standard_name": "longitude", "units": "degrees_east"},
-}
 
 
 @dataclass(frozen=True, eq=False)
@@ -89,9 +84,6 @@ class Request:
         }
         if "trajectory" in self.initial.coords:
             coordinates["trajectory"] = self.initial["trajectory"].variable
-        for names, attrs in _AXES.items():
-            found = (name for name in dataset.dims if str(name).lower() in names)
-            coordinates |= {name: (name, dataset[name].values, dataset[name].attrs | attrs) for name in found}
         return dataset.assign_coords(coordinates).assign_attrs(
             Conventions="CF-1.11",
             source="sdecast",

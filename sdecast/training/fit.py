@@ -18,6 +18,7 @@ from ..config.settings import Config
 from ..config.stepping import Stepping
 from ..config.times import HOUR, show_duration, show_span, show_time
 from ..data.axes import spread_evenly, times_of
+from ..data.fingerprint import fingerprint
 from ..data.layout import Layout
 from ..data.opening import Paths
 from ..data.series import Series, Split, statistics
@@ -100,7 +101,7 @@ def fit(
     dynamics.to(device)
     if config.precision == "auto" and has_bfloat16(device):
         dynamics.precision = "bfloat16"
-    seen = series.fingerprint() | ({"before": init_from.seen} if init_from else {})
+    seen = fingerprint(series) | ({"before": init_from.seen} if init_from else {})
     model = Model(dynamics, layout, config, split, interval, Stepping("euler", hours), seen=seen)
 
     short = Validation(model, validation, STARTS, config.horizon)

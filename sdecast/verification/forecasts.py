@@ -14,11 +14,11 @@ from torch import Tensor
 from ..config.checks import check_count, check_seed
 from ..config.stepping import Stepping
 from ..config.times import HOUR, Time, parse_time, show_duration, show_span, show_time
-from ..data.axes import LEAD, at_times, fields_of, times_of
-from ..data.grid import find_name
+from ..data import roles
+from ..data.axes import LEAD, at_times, leads_in, times_of
+from ..data.fields import fields_of
 from ..data.layout import Layout
 from ..data.names import identify, locate
-from ..data.opening import LEADS
 from ..forecasting.ensemble import batch_size, check_steps, stream_ensembles
 from ..model.model import Model
 from .cases import Cases, Leads, model_cases, seen_in_training, verifiable_leads, within
@@ -26,7 +26,7 @@ from .climatology import Climatology
 
 NAMES = {
     "time": ("forecast_reference_time", "init_time", "initial_time", "time"),
-    LEAD: LEADS,
+    LEAD: roles.NAMES["lead"],
     "number": ("number", "realization", "member", "sample"),
 }
 
@@ -124,7 +124,10 @@ class StoredForecasts:
 
 def standard_forecasts(forecasts: xr.Dataset) -> xr.Dataset:
     """The forecasts with the dimensions time (the initial time) and prediction_timedelta, and number if any."""
-    found = {ours: find_name(forecasts, names) for ours, names in NAMES.items()}
+    found = {
+        ours: next((n for n in names if n in forecasts.dims or n in forecasts.coords), None)
+        for ours, names in NAMES.items()
+    }
     if found["time"] is None or found[LEAD] is None:
         missing = "time" if found["time"] is None else LEAD
         raise ValueError(
@@ -132,8 +135,7 @@ def standard_forecasts(forecasts: xr.Dataset) -> xr.Dataset:
             f"of {', '.join(NAMES[missing])}. They have {', '.join(map(str, {**forecasts.sizes, **forecasts.coords}))}."
         )
     times, leads = forecasts[found["time"]], forecasts[found[LEAD]]
-    if leads.dtype.kind != "m":
-        leads = xr.decode_cf(xr.Dataset({"leads": leads.variable}), decode_timedelta=True)["leads"]
+    leads = leads.copy(data=leads_in(leads))
     if leads.dtype.kind != "m":
         raise ValueError(f"The lead times {found[LEAD]!r} have no unit of time. Give them one, such as units='hours'.")
     initial_times = times_of(xr.Dataset(coords={"time": np.atleast_1d(times)}))

@@ -145,9 +145,9 @@ def test_an_interrupted_store_is_never_read_and_is_finished_without_repeating_wo
     with watching(interrupt_at=23), pytest.raises(KeyboardInterrupt):
         sdecast.prepare_data(source, out)
     assert not out.exists()
-    with pytest.raises(ValueError, match="half written"):
-        sdecast.open_data(tmp_path / ".out.zarr.partial")
-    with pytest.raises(FileExistsError, match="other data or settings"):
+    with pytest.raises(ValueError, match="not a Zarr store"):
+        sdecast.open_data(tmp_path / "out.zarr.partial")
+    with pytest.raises(FileExistsError, match="differs in its times"):
         sdecast.prepare_data(source, out, every="12h")
     with watching() as read:
         xr.testing.assert_equal(sdecast.prepare_data(source, out), weather)
@@ -172,7 +172,7 @@ def test_a_store_is_replaced_only_on_request_and_only_by_a_whole_one(weather, tm
     sdecast.prepare_data(weather, out := tmp_path / "out.zarr")
     with pytest.raises(FileExistsError, match="already exists"):
         sdecast.prepare_data(weather + 1, out)
-    with pytest.raises(ValueError, match="one of the sources"):
+    with pytest.raises(ValueError, match="which is an input"):
         sdecast.prepare_data(out, out, every="12h", overwrite=True)
     with pytest.raises(ValueError, match=r"'z500' has missing .* at 2021-01-06T00:00"):
         sdecast.prepare_data(weather.where(weather.time != weather.time[20]), out, overwrite=True)

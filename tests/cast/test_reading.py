@@ -7,11 +7,12 @@ import pytest
 import xarray as xr
 
 import sdecast
-from sdecast.config.times import HOUR, parse_duration, parse_time
+from sdecast.config.times import HOUR, STANDARD, parse_duration
+from sdecast.data.axes import leads_in
 from sdecast.data.grid import Grid
 from sdecast.data.layout import Layout
 from sdecast.data.names import identify
-from sdecast.data.opening import open_file
+from sdecast.data.opening import open_parts
 from sdecast.data.static import read_static, static_of
 from sdecast.data.units import conversion, same_units
 from tests.cast import trees
@@ -66,7 +67,7 @@ def test_levels_are_matched_by_value_in_hectopascal_or_pascal(weather):
 MISFITS = {
     "'t850' is missing": lambda data: data.drop_vars("t850"),
     "'t850' is in 'm', but 'K'": lambda data: data.assign(t850=data.t850.assign_attrs(units="m")),
-    "'z500' is in 'ft'": lambda data: data.assign(z500=data.z500.assign_attrs(units="ft")),
+    "'z500' is in 'K'": lambda data: data.assign(z500=data.z500.assign_attrs(units="K")),
     "'z' states no level": lambda data: data.rename(z500="z"),
     r"'z' has the levels \[700.0\], but \[500.0\]": lambda data: data.rename(z500="z").assign_coords(level=700),
     "'z500' is missing": lambda data: data.rename(z500="z").assign_coords(height=500),
@@ -77,7 +78,6 @@ MISFITS = {
     "no coordinate values": lambda data: data.drop_vars("lat"),
     "Duplicate times: 2021-01-01T06:00": lambda data: data.isel(time=[0, 1, 1]),
     "not dates": lambda data: data.assign_coords(time=np.arange(40)),
-    "valid_time differs": lambda data: data.assign_coords(valid_time=data.time + HOUR),
     "dimension 'scenario'": lambda data: data.expand_dims(scenario=[1, 5]),
     "empty": lambda data: data.isel(time=[]),
     "'z500' has missing .* at 2021-01-01T18:00": lambda data: data.where((data.time != data.time[3]) | (data.lon > 0)),
@@ -149,9 +149,9 @@ def test_differently_packed_files_are_decoded_one_by_one(weather, tmp_path):
     ("second", "message"),
     [
         (lambda data: data.isel(time=slice(19, None)), "a.nc, .*b.nc: Duplicate times: 2021-01-05T18:00"),
-        (lambda data: MISFITS["'z500' is in 'ft'"](data.isel(time=[30])), "b.nc: 'z500' is in 'ft'"),
+        (lambda data: MISFITS["'z500' is in 'K'"](data.isel(time=[30])), "b.nc: 'z500' is in 'K'"),
         (lambda data: data.isel(time=[30], lon=slice(6)), "b.nc: The data are on another grid"),
-        (lambda data: data.isel(time=[30]).assign_coords(level=700), "other levels"),
+        (lambda data: data.isel(time=[30]).assign_coords(level=700), "lies at 700 hPa, but its name says 500"),
         (lambda data: data.isel(time=[30]).rename(z500="u", t850="v"), "no time in common"),
     ],
 )
@@ -205,25 +205,21 @@ def test_real_layouts_read_as_xarray_sorts_them(real_data, file, name, wraps):
     assert layout.grid.periodic == (False, wraps)
 
 
-@pytest.mark.parametrize(
-    ("files", "message"),
-    [("2m_temperature_198*.nc", "Duplicate times"), ("tasmax*.nc", "360_day calendar")],
-)
-def test_real_files_that_cannot_be_used_say_why(real_data, files, message):
-    with pytest.raises(ValueError, match=message):
-        sdecast.open_data(real_data / "layouts" / files)
+def test_real_files_whose_times_collide_say_so(real_data):
+    with pytest.raises(ValueError, match="Duplicate times"):
+        sdecast.open_data(real_data / "layouts/2m_temperature_198*.nc")
 
 
 def test_durations_and_times_are_read_as_people_type_them():
     typed = ["5d", " 15min", "1h30min", "1.5h", "6H", "2w"]
     assert [parse_duration(text, "lead") / HOUR for text in typed] == [120, 0.25, 1.5, 1.5, 6, 336]
-    assert parse_time("2021-05-01T02:00+02:00", "time") == np.datetime64("2021-05-01")
+    assert STANDARD.parse("2021-05-01T02:00+02:00", "time") == np.datetime64("2021-05-01")
     for lead in "6", 6, "-6h", "1m", "", "99999d", np.timedelta64(6), np.timedelta64("NaT", "h"):
         with pytest.raises(ValueError, match="lead is"):
             parse_duration(lead, "lead")
     for time in "01/05/2021", "", "2021-13-01", 2021:
         with pytest.raises(ValueError, match="must be a date"):
-            parse_time(time, "time")
+            STANDARD.parse(time, "time")
 
 
 def tensor(data, variables=None):
@@ -246,7 +242,10 @@ def test_other_names_and_units_are_converted_and_given_back(weather):
     np.testing.assert_allclose(back.gh.sel(plev=50_000), other.gh.sel(plev=50_000), rtol=3e-7)
     np.testing.assert_allclose(back.temperature.sel(plev=85_000), other.temperature.sel(plev=85_000), atol=1e-4)
     assert back.gh.sel(plev=85_000).isnull().all()
-    assert [variable.levels for variable in Layout.of(back).variables] == [(500,), (850,)]
+    assert [variable.levels for variable in Layout.of(back.assign_coords(time=weather.time)).variables] == [
+        (500,),
+        (850,),
+    ]
 
 
 def test_a_stack_of_levels_is_found_in_fields_of_one_level_each(weather):
@@ -376,14 +375,14 @@ def test_thinning_keeps_the_hours_of_the_clock(tmp_path):
 def test_leads_in_hours_are_decoded_and_durations_in_fields_are_not(tmp_path):
     leads = {"prediction_timedelta": ("prediction_timedelta", [0.25, 6], {"units": "hours"})}
     xr.Dataset({"sunshine": ("prediction_timedelta", [1, 2], {"units": "hours"})}, leads).to_netcdf(tmp_path / "f.nc")
-    opened = open_file(tmp_path / "f.nc")
-    assert (opened.prediction_timedelta.values / np.timedelta64(1, "m")).tolist() == [15, 360]
+    opened = open_parts(tmp_path / "f.nc")[0]
+    assert (leads_in(opened.prediction_timedelta) / np.timedelta64(1, "m")).tolist() == [15, 360]
     assert opened.sunshine.values.tolist() == [1, 2]
 
 
 def test_static_fields_are_aligned_and_those_that_say_nothing_are_left_out(tmp_path):
     root, expected = trees.weatherbench1(tmp_path, (2018,), 2), trees.era5((2018,), 2)
-    grid, constants = Grid.of(expected), open_file(root / "constants")
+    grid, constants = Grid.of(expected), xr.open_dataset(next(root.glob("constants/*")))
     foreign = RELAYOUTS["long names"](signed_longitudes(constants).expand_dims(time=expected.time).transpose())
     for source in root / "constants", foreign.assign(flat=0 * foreign.lsm), expected:
         names, values = read_static(source, grid)

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import sdecast
 from sdecast.config.times import HOUR
 from sdecast.data.axes import spread_evenly, times_of
-from sdecast.data.fingerprint import overlap
+from sdecast.data.fingerprint import fingerprint, overlap
 from sdecast.data.layout import Layout
 from sdecast.data.series import Series, Split, statistics
 from tests.cast import trees
@@ -102,21 +102,21 @@ def test_statistics_of_a_long_series_come_from_a_bounded_sample_of_all_of_it(on_
 
 
 def test_a_fingerprint_survives_json_and_changes_with_any_value_or_time(weather):
-    seen = json.loads(json.dumps(series_of(weather).fingerprint()))
-    assert seen == series_of(weather.transpose().isel(lat=slice(None, None, -1))).fingerprint()
-    assert seen != series_of(weather.assign_coords(time=weather.time + HOUR)).fingerprint()
+    seen = json.loads(json.dumps(fingerprint(series_of(weather))))
+    assert seen == fingerprint(series_of(weather.transpose().isel(lat=slice(None, None, -1))))
+    assert seen != fingerprint(series_of(weather.assign_coords(time=weather.time + HOUR)))
     weather.t850[17, 1, 5] += 0.01
-    assert seen != series_of(weather).fingerprint()
+    assert seen != fingerprint(series_of(weather))
 
 
 def test_overlap_tells_the_same_weather_from_another_run_with_the_same_dates():
     data = random_runs(0)
     layout, times = Layout.of(data), times_of(data)
-    seen = series_of(data, times[:80]).fingerprint()
+    seen = fingerprint(series_of(data, times[:80]))
     for same in data, data.isel(trajectory=[2]), data.round(2), (data + 0.1 * random_runs(5)).isel(trajectory=1):
         assert overlap(seen, same, layout, times).tolist() == [True] * 80 + [False] * 20
     assert not overlap(seen, data + 0.3 * random_runs(5), layout, times).any()
-    tuned = series_of(random_runs(9)).fingerprint() | {"before": seen}
+    tuned = fingerprint(series_of(random_runs(9))) | {"before": seen}
     assert overlap(tuned, data, layout, times).sum() == 80
     assert not any(overlap(seen, random_runs(seed, 20), layout, times).any() for seed in range(1, 6))
 
@@ -124,12 +124,12 @@ def test_overlap_tells_the_same_weather_from_another_run_with_the_same_dates():
 def test_overlap_knows_the_last_of_many_runs():
     data = random_runs(0, 200)
     last = data.isel(trajectory=[199])
-    assert overlap(series_of(data).fingerprint(), last, Layout.of(data), times_of(data)).all()
+    assert overlap(fingerprint(series_of(data)), last, Layout.of(data), times_of(data)).all()
 
 
 def test_overlap_goes_by_dates_where_it_has_no_values_to_compare():
     data = random_runs(0)
-    seen = series_of(data, times_of(data)[::2]).fingerprint()
+    seen = fingerprint(series_of(data, times_of(data)[::2]))
     between = data.isel(time=slice(1, 90, 2))
     assert overlap(seen, between, Layout.of(data), times_of(between)).all()
 
