@@ -30,12 +30,13 @@ from .ir.graph import (
 )
 from .layers import attention, filters, gating, mixing, norm, products, winograd
 from .programs.events import CLOCK, Events
+from .programs.jumps import MOST_JUMPS, Jump, jump_streams, step_chances
 from .programs.launch import Run, gradient_inputs, solve
 from .programs.layout import MAX_SIZE, Keys
 from .programs.step import Place, Pointwise
 from .programs.trajectory import Table, Trajectory
 from .programs.tree import Tree
-from .programs.walk import normals, walk
+from .programs.walk import chances, normals, walk
 from .runtime.backends import DTYPES, KernelError, backend_for, table, unavailable
 from .runtime.verify import agree
 
@@ -44,8 +45,10 @@ __all__ = [
     "DTYPES",
     "FUNCTIONS",
     "MAX_SIZE",
+    "MOST_JUMPS",
     "CheckFailed",
     "Events",
+    "Jump",
     "KernelError",
     "Keys",
     "Node",
@@ -63,6 +66,7 @@ __all__ = [
     "backend_for",
     "bind",
     "call",
+    "chances",
     "checked",
     "concat",
     "const",
@@ -73,6 +77,7 @@ __all__ = [
     "gather",
     "gating",
     "gradient_inputs",
+    "jump_streams",
     "jvp",
     "mixing",
     "norm",
@@ -86,6 +91,7 @@ __all__ = [
     "slots",
     "solve",
     "sqrt",
+    "step_chances",
     "sums",
     "surrogate",
     "table",

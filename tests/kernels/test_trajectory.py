@@ -15,7 +15,7 @@ def run(backend, trajectory, state, tables=(), rows=None):
     count = torch.arange(EVENTS, device=state.device)
     index = torch.stack([count, count, torch.full_like(count, -1), torch.ones_like(count)], 1)
     events = Events(state.new_ones(EVENTS, 4), index, 0)
-    variant, unused = trajectory.variant(backend, MEMBERS, False, "drawn"), state.new_zeros(1)
+    variant, unused = trajectory.variant(backend, MEMBERS, "one", "drawn"), state.new_zeros(1)
     launch = Run(backend, variant, Keys(1), events, EVENTS, False, 3, unused, list, rows)
     return solve(trajectory, launch, state, unused, unused, tables)[1]
 

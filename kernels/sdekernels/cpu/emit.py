@@ -29,7 +29,7 @@ def emit(program: Program, b: Builder, worker: Value, scratch: Value, arguments:
 def _block(values: Values, statements: Sequence[Statement]) -> None:
     for statement in statements:
         values.evaluate(statement.args)
-        if statement.op == "loop":
+        if statement.op in ("loop", "while"):
             _loop(values, statement)
         elif statement.buffer:
             _store(values, statement)
@@ -53,7 +53,8 @@ def _loop(values: Values, loop: Statement) -> None:
 
     assign(first)
     outside = values.known
-    with b.counted(outside[count]) as n:
+    going = cells[variables[0]] if loop.op == "while" else None
+    with b.counted(outside[count], going) as n:
         values.known = outside | {index: n} | current()
         _block(values, loop.body)
         assign(loop.body[-1].args)

@@ -174,6 +174,8 @@ class Values:
             return pointwise(b, node, args)
         if node.op == "iota":
             return None
+        if node.op == "any":
+            return b.any(args[0])
         if node.op in ("load", "plane"):
             start = b.at(self.buffers[node.attr], args[0])
             if node.op == "plane":

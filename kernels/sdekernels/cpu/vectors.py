@@ -152,18 +152,25 @@ class Builder(ir.IRBuilder):
         self.position_at_end(after)
 
     @contextmanager
-    def counted(self, count: Value) -> Iterator[Value]:
-        """A loop that LLVM leaves as it is: it is vectorised already, and unrolling it only slows the compile."""
-        count = self.integer(count)
+    def counted(self, count: Value, going: Value = None) -> Iterator[Value]:
+        """A loop that LLVM leaves as it is: it is vectorised already, and unrolling it only slows the compile.
+
+        It ends early once the memory at `going`, if that is given, holds false.
+        """
+
+        def goes_on(index: Value) -> Value:
+            below = self.icmp_signed("<", index, self.integer(count))
+            return below if going is None else self.and_(below, self.load(going))
+
         before, body, after = self.block, self.append_basic_block(), self.append_basic_block()
-        self.cbranch(self.icmp_signed(">", count, I64(0)), body, after)
+        self.cbranch(goes_on(I64(0)), body, after)
         self.position_at_end(body)
         index = self.phi(I64)
         index.add_incoming(I64(0), before)
         yield index
         following = self.add(index, I64(1))
         index.add_incoming(following, self.block)
-        branch = self.cbranch(self.icmp_signed("<", following, count), body, after)
+        branch = self.cbranch(goes_on(following), body, after)
         hints = [["llvm.loop.unroll.disable"], ["llvm.loop.isvectorized", I32(1)]]
         identity = self.module.add_metadata([self.module.get_unique_name("loop"), *hints])
         identity.operands = (identity, *identity.operands[1:])  # LLVM wants a loop's metadata to name itself first

@@ -1,11 +1,13 @@
 """The small expression graph that every kernel is printed from.
 
 A node stands for `width` numbers in each *lane*. A lane is one ensemble member (or one run of a field's elements), and
-no operation looks across lanes. Nodes are interned, so equal expressions are the same object and are computed once.
+only `any_lane` looks across lanes. Nodes are interned, so equal expressions are the same object and are computed once.
 """
 
 from __future__ import annotations
 
+import functools
+import operator
 import threading
 import weakref
 from collections.abc import Callable, Container, Iterable, Sequence
@@ -19,7 +21,7 @@ NARROW = 8
 BITS = {"bool": 1, "i32": 32, "u32": 32, "f32": 32, "i64": 64, "u64": 64, "f64": 64}
 _COMPARISONS = {"lt", "le", "eq", "ne"}
 _STRUCTURAL = {"slot", "variable", "iota", "load", "rows", "plane", "gather", "sum", "sums", "peak", "dense"}
-_STRUCTURAL |= {"fetch", "checked"}
+_STRUCTURAL |= {"any", "fetch", "checked"}
 _interning = threading.RLock()
 _interned: weakref.WeakValueDictionary[tuple, Node] = weakref.WeakValueDictionary()
 
@@ -185,6 +187,17 @@ def widen(node: Node, width: int) -> Node:
 def reduce(op: str, node: Node) -> Node:
     """The "sum" of the components, or their "peak": the largest, with no derivative and no promise about NaN."""
     return node if node.width == 1 else make(op, [node], None, node.dtype)
+
+
+def all_checks(root: Node) -> Node | None:
+    """Whether a lane passes every check behind `root`, if there is any."""
+    conditions = [x.args[1] for x in ordered([root]) if x.op == "checked"]
+    return functools.reduce(operator.and_, dict.fromkeys(conditions)) if conditions else None
+
+
+def any_lane(condition: Node) -> Node:
+    """Whether a condition of width one holds in any lane of the tile."""
+    return make("any", [condition], None, "bool", varying=False) if condition.varying else condition
 
 
 def sums(node: Node, groups: int) -> Node:

@@ -9,7 +9,7 @@ import math
 from collections.abc import Sequence
 
 from .functions import frexp, horner, sqrt
-from .graph import Node, apply, fma, gather, where
+from .graph import Node, apply, concat, const, fma, gather, where
 
 _MULTIPLIERS = 0xD2511F53, 0xCD9E8D57
 _KEY_STEPS = 0x9E3779B9, 0xBB67AE85
@@ -35,9 +35,14 @@ def philox(counter: Sequence[Node], key: Node) -> list[Node]:
     return [c0, c1, c2, c3]
 
 
+def _uniform(word: Node) -> Node:
+    """A float32 number in (0, 1], from 31 bits."""
+    return fma((word >> 1).view("i32").to("f32"), 2.0**-31, 2.0**-32)
+
+
 def _box_muller(radial: Node, angular: Node) -> list[Node]:
     """Two float32 normals. The radius comes from 31 bits and reaches 6.66."""
-    m, e = frexp(fma((radial >> 1).view("i32").to("f32"), 2.0**-31, 2.0**-32))
+    m, e = frexp(_uniform(radial))
     x = m - 1
     series = [-2, *(-2 * c for c in _LOG)]  # its even and odd halves run side by side, which is a tenth faster
     radius = sqrt(fma(e, -2 * math.log(2), x * fma(horner(x * x, series[1::2]), x, horner(x * x, series[::2]))))
@@ -51,3 +56,9 @@ def normals(key: Node, member: Node, step: Node, block: Node, stream: Node, widt
     words = philox([member, step, block, stream], key)
     values = [z.to(dtype) for z in _box_muller(*words[:2]) + _box_muller(*words[2:])]
     return gather(values, [k % 4 * block.width + k // 4 for k in range(width)])
+
+
+def chances(key: Node, member: Node, step: Node, stream: Node, dtype: str) -> Node:
+    """Two uniform numbers in (0, 1], from the words that would make a stream's third and fourth normal."""
+    words = philox([member, step, const(0, "u32"), stream], key)
+    return concat([_uniform(word).to(dtype) for word in words[2:]])

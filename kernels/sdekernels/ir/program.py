@@ -16,7 +16,7 @@ from .graph import Node, Operand, at_most, const, make, ordered, rewrite, separa
 
 @dataclass(frozen=True)
 class Statement:
-    """`op` is "let", "barrier", "rows", "plane", "total", "outer", "scatter" or "loop": see the methods of `Program`.
+    """`op` is "let", "barrier", "rows", "plane", "total", "outer", "scatter", "loop" or "while": see `Program`.
 
     A loop reads `args` = (count, *first values) and defines `variables` = (index, *carried values). Its body ends
     with a "next" statement that holds the new carried values. After the loop the variables keep their last values.
@@ -136,6 +136,13 @@ class Program:
         inner, self.statements = (*self.statements, Statement("next", following)), outer
         outer.append(Statement("loop", (_index(count), *first), variables=tuple(variables), body=inner))
         return variables[1:]
+
+    def loop_while(self, most: Operand, body: Callable[..., Sequence[Node]], going: Node, *first: Node) -> list[Node]:
+        """A `loop` that also ends once its first carried value, a condition common to all lanes, is false."""
+        assert not going.varying
+        last = self.loop(most, body, going, *first)
+        self.statements[-1] = replace(self.statements[-1], op="while")
+        return last
 
     def when(self, condition: Node, body: Callable[[], Sequence[Node] | None], *otherwise: Node) -> list[Node]:
         """Run `body` if a condition common to all lanes holds. Returns its values, or else `otherwise`."""

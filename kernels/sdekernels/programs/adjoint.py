@@ -16,9 +16,10 @@ class Adjoint:
 
     All is in terms of the slot "cotangent" and of `kept`: the forward values that go on the tape. An input that each
     member has a row of, listed in `own` with its width, gets one cotangent. For the others, see `Pullback`.
+    With a `jump` after the step, `jump` is its adjoint, and the step's result is kept, to take the jumps again from.
     """
 
-    def __init__(self, step: Node, own: dict[str, int], gradients: Sequence[str]) -> None:
+    def __init__(self, step: Node, own: dict[str, int], gradients: Sequence[str], jump: Node | None = None) -> None:
         pullback = vjp([step], [slot("cotangent", 0, step.dtype, step.width)], named("state", *gradients))
 
         def whole(name: str, width: int) -> Node:
@@ -32,14 +33,23 @@ class Adjoint:
         factors = [x for _, *pair in self.outers + self.scatters for x in pair]
         self.roots = [self.state, *self.own.values(), *self.shared.values(), *factors]
         self.kept = _kept(step, self.roots)
+        self.jump = None if jump is None else Adjoint(jump, own, gradients)
+        if jump is not None and step not in self.kept:
+            self.kept.append(step)
         self.tape = sum(x.width for x in self.kept)
+
+    @property
+    def reaches_shared(self) -> bool:
+        """Whether anything is added to the gradient of "shared"."""
+        leaves = [*self.shared, *(leaf for leaf, _, _ in self.outers + self.scatters)]
+        return any(map(named("shared"), leaves)) or (self.jump is not None and self.jump.reaches_shared)
 
 
 def _kept(step: Node, roots: Sequence[Node]) -> list[Node]:
     """The values of the forward pass that `roots` read, and that change with the state or the noise."""
     moving: set[Node] = set()
     for node in ordered([step, *roots]):
-        source = node.op == "slot" and node.attr[0].startswith(("state", "noise"))
+        source = node.op == "slot" and node.attr[0].startswith(("state", "noise", "chances"))
         if source or any(arg in moving for arg in node.args):
             moving.add(node)
     forward = set(ordered([step]))

@@ -12,13 +12,14 @@ import torch
 from torch import Tensor
 
 from ..ir.evaluate import CheckFailed, evaluator
-from ..ir.graph import Node
+from ..ir.graph import Node, slots
 from ..runtime import backends
 from ..runtime.verify import agree, trusted
 from .events import Events
+from .jumps import MOST_JUMPS, jump_streams
 from .layout import Keys
 from .trajectory import Trajectory, Variant
-from .walk import normals
+from .walk import chances, normals
 
 
 class Run(NamedTuple):
@@ -65,6 +66,23 @@ def reference(trajectory: Trajectory, run: Run, inputs: Sequence[Tensor]) -> tup
         name, offset = node.attr
         return values[name][..., offset : offset + node.width]
 
+    def draw_chances(step: Tensor, stream: int) -> Tensor:
+        return chances(run.backend, run.keys, step, events.stream + stream, len(state), state.dtype)[0]
+
+    def after_jumps(step: Tensor, result: Tensor) -> Tensor:
+        if (jump := trajectory.jump) is None:
+            return result
+        for number in range(MOST_JUMPS):
+            values["state"] = result
+            if not evaluator([jump.pending])(read)[0].any():
+                break
+            sizes, stream = jump_streams(number, jump.width)
+            drawn = run.backend, run.keys, step, events.stream + sizes, len(state), jump.width, state.dtype
+            values.update(sizes=normals(*drawn)[0], chances=draw_chances(step, stream))
+            (result,) = evaluator([jump.step])(read)
+        return result
+
+    by_chance = bool(slots([trajectory.step], "chances"))
     events, noise = run.events, run.given()
     outputs = [state] if run.initial else []
     for n, (_, output, given, kept) in enumerate(events.index.tolist()):
@@ -76,7 +94,11 @@ def reference(trajectory: Trajectory, run: Run, inputs: Sequence[Tensor]) -> tup
             for name, table, row in zip(trajectory.table_names, tables, run.rows[n].tolist(), strict=True):
                 values[name] = table[row]
         values |= {"state": state, "clock": events.clock[n]}
+        values["kept"] = events.column("kept")[n : n + 1].bool()
+        if by_chance:
+            values["chances"] = draw_chances(step, trajectory.chance_stream)
         (result,) = evaluate(read)
+        result = after_jumps(step, result)
         if kept:
             state = result
         if output >= 0:

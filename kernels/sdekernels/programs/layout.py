@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ..ir.graph import Node, at_most, const, iota, where
-from ..ir.philox import normals
+from ..ir.philox import chances, normals
 from ..ir.program import Program, Rows
 
 MAX_SIZE = 1 << 30
@@ -53,6 +53,13 @@ class _Tile:
         odd = member & 1
         drawn = normals(key, member - odd, step, block, stream, width, dtype)
         return where(odd.ne(0), -drawn, drawn)
+
+    def chances(self, step: Node, stream: Node, dtype: str) -> Node:
+        """Two uniform numbers for each member. A pair of members has the same ones."""
+        key, member = self.identity()
+        if self.keying == "paired":
+            member = member - (member & 1)
+        return chances(key, member, step, stream, dtype)
 
     def identity(self) -> tuple[Node, Node]:
         """Each lane's key and member number."""

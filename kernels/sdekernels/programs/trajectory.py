@@ -1,6 +1,7 @@
 """The fused trajectory: a whole time loop in one kernel, and its exact gradient in another.
 
     for each event:  result = step(state, clock, noise, parameters, this event's rows of the tables)
+                     result = jump(result, ...), for as long as one is pending
                      out[event.output] = result, if it has an output;  state = result, if it is kept
 
 The forward kernel keeps the state every `stretch` steps. The backward kernel takes those stretches last to first: it
@@ -10,17 +11,17 @@ runs one again, drawing the same noise and keeping what the derivative needs on 
 from __future__ import annotations
 
 import functools
-import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from ..ir.derivatives import named
-from ..ir.graph import Node, at_most, bind, concat, const, ordered, rewrite, where, widen
+from ..ir.graph import Node, all_checks, any_lane, at_most, bind, concat, const, ordered, rewrite, where, widen
 from ..ir.program import Program
 from ..runtime import backends
 from .adjoint import Adjoint
 from .events import Event
+from .jumps import Jump, JumpLoop, step_chances
 from .layout import MemberTile
 
 
@@ -45,7 +46,8 @@ class Trajectory:
 
     "state"; "clock"; "noise0", "noise1", ..., as wide as `noise` says; "numbers" (constants); "shared" (parameters
     of all members); "own" (each member's parameters, `own` wide); and "table0", "table1", ..., as `tables` says.
-    Outputs are the state's first `visible` numbers.
+    There are also "chances", two uniform numbers, and "kept", which is false in a side step.
+    Outputs are the state's first `visible` numbers. A member for which `running` is false must stay as it is.
     """
 
     step: Node
@@ -53,6 +55,16 @@ class Trajectory:
     noise: tuple[int, ...]
     own: int
     tables: tuple[Table, ...] = ()
+    jump: Jump | None = None
+    running: Node | None = None
+
+    @property
+    def chance_stream(self) -> int:
+        return step_chances(self.noise[0] if self.noise else 0)
+
+    @property
+    def graphs(self) -> list[Node]:
+        return [self.step] if self.jump is None else [self.step, self.jump.step]
 
     @functools.cached_property
     def kernels(self) -> backends.Kernels:
@@ -71,20 +83,22 @@ class Trajectory:
     @functools.cached_property
     def passes(self) -> Node | None:
         """Whether a member passes all of a step's checks, if it has any."""
-        conditions = [x.args[1] for x in ordered([self.step]) if x.op == "checked"]
-        return functools.reduce(operator.and_, dict.fromkeys(conditions)) if conditions else None
+        passes = all_checks(self.step)
+        if passes is None and self.jump is not None and self.jump.passes is not None:
+            return const(True, "bool")
+        return passes
 
     @functools.cached_property
     def work(self) -> int:
         """Roughly how many operations a member's step takes."""
-        nodes = ordered([self.step])
+        nodes = ordered(self.graphs)
         return 40 * sum(self.noise) + sum(x.args[1].width if x.op == "dense" else x.width for x in nodes if x.args)
 
     @functools.cached_property
     def widest(self) -> int:
         """The width of the widest value that a lane holds."""
         in_memory = named("shared", *(name for name in self.table_names if name not in self.own_widths))
-        return max(x.width for x in ordered([self.step]) if not in_memory(x))
+        return max(x.width for x in ordered(self.graphs) if not in_memory(x))
 
     def variant(self, backend: str, members: int, keying: str, noise: str) -> Variant:
         return Variant(backends.module(backend).lanes(self.step.dtype, members, self.widest), keying, noise)
@@ -100,7 +114,8 @@ class Trajectory:
 
     @functools.cached_property
     def adjoint(self) -> Callable[[tuple[str, ...]], Adjoint]:
-        return functools.cache(functools.partial(Adjoint, self.step, self.own_widths))
+        jump = None if self.jump is None else self.jump.step
+        return functools.cache(functools.partial(Adjoint, self.step, self.own_widths, jump=jump))
 
 
 class _Pass:
@@ -142,12 +157,13 @@ class _Pass:
             numbers=functools.partial(self.program.load, "numbers", self.dtype),
             shared=functools.partial(self.program.load, "shared", self.dtype),
             own=self.own,
+            kept=event.kept,
             **{name: self.table(name, table, event) for name, table in tables},
             **inputs,
         )
 
     def advance(self, event: Event, state: Node, also: Sequence[Node] = ()) -> list[Node]:
-        """The state to go on from, the step's result, and the values of `also`."""
+        """The step's result, before any jumps, and the values of `also`."""
         widths = list(enumerate(self.trajectory.noise))
 
         def given() -> list[Node]:
@@ -160,10 +176,37 @@ class _Pass:
         if self.variant.noise == "mixed":
             noise = self.program.when(event.given >= 0, given, *noise)
         parts = {f"noise{k}": part for k, part in enumerate(noise)}
-        result, *values = self.bound([self.trajectory.step, *also], event, state=state, **parts)
-        self.program.let(result, *values)
-        following = result if self.variant.noise == "drawn" else where(event.kept, result, state)
-        return [following, result, *values]
+        chances = self.tile.chances(event.step, event.stream + self.trajectory.chance_stream, self.dtype)
+        results = self.bound([self.trajectory.step, *also], event, state=state, chances=chances, **parts)
+        self.program.let(*results)
+        return results
+
+    def jump_loop(self, event: Event) -> JumpLoop:
+        assert self.trajectory.jump is not None
+        bound = functools.partial(self.bound, event=event)
+        return JumpLoop(self.trajectory.jump, self.program, self.tile, event, bound)
+
+    def after_jumps(self, event: Event, result: Node, *failed: Node) -> list[Node]:
+        if self.trajectory.jump is None:
+            return [result, *failed]
+        return self.jump_loop(event).run(result, *failed)[1:]
+
+    def following(self, event: Event, state: Node, result: Node) -> Node:
+        """The state to go on from."""
+        return result if self.variant.noise == "drawn" else where(event.kept, result, state)
+
+    def take(self, event: Event, state: Node, *failed: Node) -> list[Node]:
+        """An event's result, and `failed` after it. A tile whose members have all stopped computes nothing."""
+
+        def work() -> list[Node]:
+            result, *passed = self.advance(event, state, [] if passes is None else [passes])
+            flags = [where(now, before, 1) for now, before in zip(passed, failed, strict=True)]
+            return self.after_jumps(event, result, *flags)
+
+        passes, running = self.trajectory.passes, self.trajectory.running
+        if running is None:
+            return work()
+        return self.program.when(any_lane(bind([running], state=state)[0]), work, state, *failed)
 
     def forward(self) -> None:
         """With checks, a second value is carried beside the state: 1 for a member that has failed one, or else 0."""
@@ -173,9 +216,9 @@ class _Pass:
         def run_stretch(stretch: Node, first: Node, *failed: Node) -> list[Node]:
             def step(n: Node, state: Node, *failed: Node) -> list[Node]:
                 event = Event(program, stretch * self.stretch + n)
-                state, result, *passed = self.advance(event, state, checks)
+                result, *flags = self.take(event, state, *failed)
                 program.when(event.output >= 0, lambda: self.write("out", result[:visible], event.output))
-                return [state, *(where(now, before, 1) for now, before in zip(passed, failed, strict=True))]
+                return [self.following(event, state, result), *flags]
 
             program.when(program.integer("keep").ne(0), lambda: self.write("checkpoints", first, stretch))
             return program.loop(self.length(stretch), step, first, *failed)
@@ -200,10 +243,11 @@ class _BackwardPass(_Pass):
             start, length = stretch * self.stretch, self.length(stretch)
 
             def replay(n: Node, state: Node) -> list[Node]:
-                state, _, *values = self.advance(Event(program, start + n), state, adjoint.kept)
+                event = Event(program, start + n)
+                result, *values = self.advance(event, state, adjoint.kept)
                 for plane, value in zip(self.planes(adjoint, n), values, strict=True):
                     program.store_plane("tape", plane, value)
-                return [state]
+                return [self.following(event, state, *self.after_jumps(event, result))]
 
             def reverse(done: Node, later: Node, *sums: Node) -> list[Node]:
                 n = length - 1 - done
@@ -216,7 +260,7 @@ class _BackwardPass(_Pass):
             results = program.loop(length, reverse, *carried, *zeros)
             for leaf, total in zip(shared, results[len(carried) :], strict=True):
                 program.add_total("partial", self.partial + leaf.attr[1], total)
-            if shared or any(named("shared")(leaf) for leaf, _, _ in adjoint.outers + adjoint.scatters):
+            if adjoint.reaches_shared:
                 self.collect()
             program.barrier()
             return results[: len(carried)]
@@ -269,27 +313,53 @@ class _BackwardPass(_Pass):
         program = self.program
         places = zip(adjoint.kept, self.planes(adjoint, n), strict=True)
         taped = {x: program.load_plane("tape", self.dtype, plane, x.width) for x, plane in places}
-        values = self.bound(rewrite(adjoint.roots, taped), event, cotangent=self.cotangent(event, later))
+        cotangent, totals = self.cotangent(event, later), [total for _, total in running]
+        if adjoint.jump is not None:
+            own = int("own" in adjoint.own)  # its running sum comes first
+            before = taped[self.trajectory.step]
+            cotangent, *totals[:own] = self.reverse_jumps(adjoint.jump, event, before, cotangent, *totals[:own])
+        values = self.bound(rewrite(adjoint.roots, taped), event, cotangent=cotangent)
         value = dict(zip(adjoint.roots, values, strict=True))
         earlier = value[adjoint.state]
         if self.variant.noise != "drawn":
             earlier += where(event.kept, 0, later)
-        results = [earlier, *(total + value[root] for root, total in running)]
+        results = [earlier, *(total + value[root] for (root, _), total in zip(running, totals, strict=True))]
         summed = {adjoint.state, *(root for root, _ in running)}
         program.let(*results, *(value[root] for root in adjoint.roots if root not in summed))
+        self.add_to_memory(adjoint, event, value, "shared")
+        return results
+
+    def reverse_jumps(self, adjoint: Adjoint, event: Event, before: Node, cotangent: Node, *own: Node) -> list[Node]:
+        """Pull a cotangent back through the jumps from the state `before`. Each state on the way is computed again."""
+        program, jumps = self.program, self.jump_loop(event)
+        count, _ = jumps.run(before)
+
+        def reverse(done: Node, later: Node, *own: Node) -> list[Node]:
+            number = count - 1 - done
+            _, state = jumps.run(before, most=number)
+            values = jumps.at(number, adjoint.roots, state=state, cotangent=later)
+            value = dict(zip(adjoint.roots, values, strict=True))
+            program.let(*values)
+            self.add_to_memory(adjoint, event, value)
+            return [value[adjoint.state], *(total + value[adjoint.own["own"]] for total in own)]
+
+        return program.loop(count, reverse, cotangent, *own)
+
+    def add_to_memory(self, adjoint: Adjoint, event: Event, value: dict[Node, Node], *carried: str) -> None:
+        """Add the `value` of each root to its gradient, but for "own" and the inputs whose sums are `carried`."""
+        program = self.program
         for weights, left, right in adjoint.outers:
             program.add_outer(*self.gradient_of(weights, event), value[left], value[right])
         for table, index, terms in adjoint.scatters:
             program.add_at(*self.gradient_of(table, event), value[index], value[terms])
         for leaf, root in adjoint.shared.items():
-            if not named("shared")(leaf):
+            if not named(*carried)(leaf):
                 program.add_total(*self.gradient_of(leaf, event), value[root])
         for name, root in adjoint.own.items():
             if name != "own":
                 row = self.table_row(name, event)
                 self.write(f"d_{name}", self.read(f"d_{name}", root.width, row) + value[root], row)
                 program.barrier()  # the next event may add to the same row
-        return results
 
     def collect(self) -> None:
         """Move a stretch's parameter gradients into float64, so that long solves lose nothing to rounding."""

@@ -13,16 +13,17 @@ from ..runtime import backends
 from .layout import FieldTile, Keys, Runs, split_field
 
 
-def build(backend: str, dtype: str, parts: int, keying: str, runs: Runs) -> Program:
+def build(backend: str, dtype: str, parts: int, keying: str, runs: Runs, uniform: bool = False) -> Program:
     program = Program(backends.module(backend).lanes("f32"), narrow=False)
 
     def tile_body(number: Node) -> None:
         tile = FieldTile(program, number, keying, runs)
+        draw = tile.chances if uniform else tile.normals
         program.let(*tile.identity(), tile.block, tile.rows.offset, tile.rows.valid)
 
         def advance(row: Node, *x: Node) -> Sequence[Node]:
             step, stream, output = (program.load("index", "i64", row * 3 + k) for k in range(3))
-            inputs = [*x, *(tile.normals(step, stream + k, dtype) for k in range(parts))]
+            inputs = [*x, *(draw(step, stream + k, dtype) for k in range(parts))]
             start = row * (2 * parts * parts)
             following = []
             for i in range(parts):
@@ -47,18 +48,26 @@ _kernels = backends.Kernels(build)
 
 
 def walk(
-    backend: str, keys: Keys, index: Tensor, weights: Tensor, outputs: int, members: int, size: int
+    backend: str,
+    keys: Keys,
+    index: Tensor,
+    weights: Tensor,
+    outputs: int,
+    members: int,
+    size: int,
+    uniform: bool = False,
 ) -> list[Tensor]:
     """Run x <- A x + B z from x = 0, for every element of a (members, size) field, where x and z have k parts.
 
     `weights` is (rows, k, 2 k) and holds [A B]. `index` is (rows, 3): the step and first stream of the normals z, and
-    the output that takes x, or -1. Returns k tensors of shape (outputs, members, size).
+    the output that takes x, or -1. Returns k tensors of shape (outputs, members, size). If `uniform`, z is a member's
+    two chances.
     """
     rows, parts = weights.shape[:2]
     results = [backends.empty((outputs, members, size), weights.dtype, weights.device) for _ in range(parts)]
     if rows * members * size:
         runs, tiles, layout = split_field(members, size, backends.module(backend).lanes("f32"))
-        kernel = _kernels(backend, backends.DTYPES[weights.dtype], parts, keys.keying, runs)
+        kernel = _kernels(backend, backends.DTYPES[weights.dtype], parts, keys.keying, runs, uniform)
         arguments = {"index": index, "weights": weights, "rows": rows, **layout, **keys.arguments}
         arguments |= {f"out{k}": result for k, result in enumerate(results)}
         kernel(tiles, kernel.workers(tiles, 150 * rows * parts), arguments)
@@ -69,7 +78,16 @@ def normals(
     backend: str, keys: Keys, steps: Tensor, stream: Tensor | int, members: int, size: int, dtype: torch.dtype
 ) -> Tensor:
     """The standard normals of these steps, from one stream or one each: (steps, members, size)."""
+    return walk(backend, keys, *_plain_draws(steps, stream, dtype), len(steps), members, size)[0]
+
+
+def chances(backend: str, keys: Keys, steps: Tensor, stream: int, members: int, dtype: torch.dtype) -> Tensor:
+    """The uniform numbers in (0, 1] that decide the jumps and crossings of these steps: (steps, members, 2)."""
+    return walk(backend, keys, *_plain_draws(steps, stream, dtype), len(steps), members, 2, uniform=True)[0]
+
+
+def _plain_draws(steps: Tensor, stream: Tensor | int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """The tables for x <- z, with an output at each step."""
     count = len(steps)
     index = torch.stack([steps, torch.zeros_like(steps) + stream, torch.arange(count, device=steps.device)], 1)
-    weights = torch.arange(2, dtype=dtype, device=steps.device).repeat(count, 1, 1)
-    return walk(backend, keys, index, weights, count, members, size)[0]
+    return index, torch.arange(2, dtype=dtype, device=steps.device).repeat(count, 1, 1)
