@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -13,9 +13,23 @@ import torch
 
 from sdekernels import unavailable
 
-from .equations.sde import check_choice
-
 Times: TypeAlias = torch.Tensor | np.ndarray | Sequence[Any]
+
+
+def check_choice(name: str, value: object, choices: Collection[object]) -> None:
+    if value not in tuple(choices):
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
+
+
+def transformed(y: torch.Tensor) -> bool:
+    """Whether torch.func, forward-mode autograd, a compiler or a tensor subclass needs to see every operation."""
+    return (
+        type(y) not in (torch.Tensor, torch.nn.Parameter)
+        or torch.compiler.is_compiling()
+        or torch._C._are_functorch_transforms_active()
+        or torch.autograd.forward_ad._current_level >= 0
+        or torch.jit.is_tracing()
+    )
 
 
 def positive(name: str, value: Any) -> float:
@@ -31,21 +45,27 @@ def positive(name: str, value: Any) -> float:
     return number
 
 
+def _listed(ts: Any) -> Any:
+    """Times as plain numbers, from a tensor or from lists that may hold tensors."""
+    if isinstance(ts, torch.Tensor):
+        if ts.requires_grad or torch.autograd.forward_ad.unpack_dual(ts).tangent is not None:
+            raise ValueError("ts must not require a gradient. To differentiate by a horizon, rescale time in f and g.")
+        return ts.tolist() if ts.numel() < 64 else ts.cpu().double().numpy()
+    if isinstance(ts, Sequence) and not isinstance(ts, str):
+        return [x if type(x) is float else _listed(x) for x in ts]
+    return ts.tolist() if isinstance(ts, np.generic) else ts
+
+
 def read_times(ts: Times) -> tuple[np.ndarray, float]:
     """Times as float64, strictly monotonic along axis 0, and the relative precision that they came in."""
+    times = np.array(_listed(ts))
+    if times.dtype.kind not in "fiu":
+        raise TypeError(f"ts must hold numbers, not {times.dtype}.")
     if isinstance(ts, torch.Tensor):
-        if ts.requires_grad:
-            raise ValueError("ts must not require a gradient. To differentiate by a horizon, rescale time in f and g.")
         precision = torch.finfo(ts.dtype).eps if ts.is_floating_point() else 0.0
-        times = np.array(ts.tolist(), np.float64) if ts.numel() < 64 else ts.cpu().double().numpy().copy()
     else:
-        times = np.array([x.tolist() if hasattr(x, "tolist") else x for x in ts] if isinstance(ts, Sequence) else ts)
-        if times.dtype.kind not in "fiu":
-            raise TypeError(f"ts must hold numbers, not {times.dtype}.")
-        precision, times = (
-            float(np.finfo(times.dtype).eps) if times.dtype.kind == "f" else 0.0,
-            times.astype(np.float64),
-        )
+        precision = float(np.finfo(times.dtype).eps) if times.dtype.kind == "f" else 0.0
+    times = times.astype(np.float64, copy=False)
     if times.ndim not in (1, 2) or not len(times):
         raise ValueError(f"ts must have shape (T,) or (T, members), with T > 0, but it has shape {times.shape}.")
     if not np.isfinite(times).all():

@@ -8,49 +8,48 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map
 
-from sdekernels import table
-
-from .checks import Times, check_memory
-from .equations.logqp import divergences
-from .integrate.driver import Solve
+from .checks import Times, check_memory, transformed
+from .integrate.driver import advances
+from .integrate.problem import Problem
 from .integrate.request import Request
+from .integrate.results import Results
+from .integrate.sources import source_for
 from .noise.seeds import Seed
-from .tiers import Explanation
+from .tiers.choice import Explanation, choose, parameters_of
+from .tracing.purity import same_values
 
 _SAVE_CHUNK = 1 << 22
 """State numbers held at a time while `save` reduces them."""
 
 
-def _outputs(solve: Solve, chunks: Iterable[Any], totals: list[Tensor]) -> Iterator[tuple[Tensor, Any]]:
-    """Each time and its state, or what `save` makes of it. The running divergences are added to `totals`."""
-    save, index = solve.request.save, 0
-    for chunk in chunks:
-        ys, total = solve.finish([chunk], index)
-        totals += [] if total is None else [total.clone()]
-        for y in ys:
-            t = table(solve.ts[index], solve.problem.t0.dtype, y.device)
-            yield t, save(t, y) if save else y
-            index += 1
-
-
 def _run(request: Request, low_memory: bool) -> Any:
     if torch.compiler.is_compiling():  # the solve is compiled already, and its driver is not for tracing
         return torch.compiler.disable(_run)(request, low_memory)
-    solve, y0 = Solve(request, low_memory), request.y0
+    problem, y0 = Problem(request), request.y0
     if request.save is None:
+        most_outputs = len(problem.ts)
         advice = "Ask for fewer times, or reduce each with save=, or iterate with sdesolve.trajectory."
-        check_memory((len(solve.ts), *y0.shape), y0.dtype, y0.device, advice)
-        ys, total = solve.finish(list(solve.chunks(len(solve.ts))), 0)
+        check_memory((most_outputs, *y0.shape), y0.dtype, y0.device, advice)
     else:
-        totals: list[Tensor] = []
-        outputs = _outputs(solve, solve.chunks(max(1, _SAVE_CHUNK // max(1, y0.numel()))), totals)
-        saved = [tree_map(lambda x: torch.as_tensor(x).clone(), x) for _, x in outputs]  # a view would keep its chunk
-        ys, total = tree_map(lambda *values: torch.stack(values), *saved), torch.cat(totals) if totals else None
-    results: list[Any] = [ys] if total is None else [ys, divergences(total).to(y0.dtype)]
-    results += [solve.solver_state()] if request.extra else []
-    return tuple(results) if results[1:] else ys
+        most_outputs = max(1, _SAVE_CHUNK // max(1, y0.numel()))
+    source = source_for(problem)
+    tier, _ = choose(problem, source)
+    low_memory = low_memory and torch.is_grad_enabled()
+    return Results(problem).collect(advances(problem, source, lambda: tier, most_outputs, low_memory))
+
+
+class _Tied(torch.autograd.Function):
+    """y0, with a gradient of zero for each parameter, as torchsde's adjoint gives those that f and g do not use."""
+
+    @staticmethod
+    def forward(ctx: Any, y0: Tensor, *parameters: Tensor) -> Tensor:
+        ctx.parameters = parameters
+        return y0.clone()
+
+    @staticmethod
+    def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor, ...]:
+        return cotangent, *map(torch.zeros_like, ctx.parameters)
 
 
 def sdeint(
@@ -132,33 +131,63 @@ def sdeint_adjoint(
 ) -> Any:
     """`sdeint`, with the same exact gradients, in memory that grows with the root of the number of steps.
 
-    The backward pass runs each stretch of steps again from a checkpoint. There is no adjoint SDE, so the `adjoint_*`
-    arguments, which are here for torchsde's programs, have no effect. `keywords` are those of `sdeint`.
+    The backward pass runs each stretch of steps again from a checkpoint, with the SDE as it was. There is no adjoint
+    SDE, so the `adjoint_*` arguments are here for torchsde's programs: `adjoint_params` (by default the SDE's
+    parameters) get a gradient even if it is zero, and the others have no effect. `keywords` are those of `sdeint`.
     """
     shared = bm, method, dt, adaptive, rtol, atol, dt_min, options, names, logqp, extra, extra_solver_state
-    return _run(Request(sde, y0, ts, *shared, **keywords), low_memory=True)
+    request = Request(sde, y0, ts, *shared, **keywords)
+    if torch.is_grad_enabled() and not transformed(y0) and y0.is_floating_point():
+        tied = [x for x in (parameters_of(sde) if adjoint_params is None else adjoint_params) if x.requires_grad]
+        request.y0 = _Tied.apply(y0, *tied) if tied else y0
+    return _run(request, low_memory=True)
 
 
 def trajectory(sde: Any, y0: Tensor, ts: Times, *args: Any, **keywords: Any) -> Iterator[tuple[Tensor, Any]]:
-    """Solve as `sdeint` does, yielding each (t, y) as it is reached. A change to the SDE in between takes effect."""
+    """Solve as `sdeint` does, yielding each (t, y) as it is reached.
+
+    A change to the SDE in between takes effect. A change to y in place would not, and is an error.
+    """
     request = Request(sde, y0, ts, *args, **keywords)
     if request.extra or request.logqp:
         raise ValueError("trajectory yields only states. For extra or logqp, use sdeint.")
-    solve = Solve(request)
+    problem = Problem(request)
+    source = source_for(problem)
+    tier, explanation = choose(problem, source)
 
-    def chunks() -> Iterator[Any]:
-        yield solve.state[:1]
-        steps = solve.chunks(1, initial=False)
-        for _ in solve.ts[1:]:
-            solve.refresh()
-            yield next(steps)
-        next(steps, None)
+    def states() -> Iterator[tuple[Tensor, Any]]:
+        nonlocal tier, explanation
+        outputs = Results(problem).each(advances(problem, source, lambda: tier, most_outputs=1, lazy=True))
+        for left, (t, y) in zip(reversed(range(len(problem.ts))), outputs, strict=True):
+            if not left:
+                yield t, y
+                continue
+            yield from _unedited(t, y) if request.save is None else [(t, y)]
+            if explanation.tier == "trajectory":  # only a kernel holds values that the caller may have changed
+                tier, explanation = choose(problem, source)
 
-    return _outputs(solve, chunks(), [])
+    return states()
+
+
+def _unedited(t: Tensor, y: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    """Yields a state, and raises if the caller has written to it. On a GPU that is seen without waiting for it."""
+    if transformed(y):
+        yield t, y
+        return
+    with torch.inference_mode(False):  # so that it counts its versions
+        given = y.clone()
+    yield t, given
+    if given._version or (y.is_cpu and not same_values(given.detach(), y.detach())):
+        raise RuntimeError(
+            f"The state at t={t.tolist()} was changed in place, which does not reach the solve. To change the path, "
+            "start a new solve from the changed state. To change only your copy, clone it first."
+        )
 
 
 def explain(sde: Any, y0: Tensor, ts: Times, *args: Any, **keywords: Any) -> Explanation:
     """How `sdeint` would run with these arguments: the tier, the back end, the scheme and why."""
     request = Request(sde, y0, ts, *args, **keywords)
-    unseeded = request.seed is None and request.bm is None  # asking must not move torch's generator
-    return Solve(dataclasses.replace(request, seed=0) if unseeded else request).explanation
+    if request.seed is None and request.bm is None:  # asking must not move torch's generator
+        request = dataclasses.replace(request, seed=0)
+    problem = Problem(request, locate=True)
+    return choose(problem, source_for(problem))[1]

@@ -3,62 +3,62 @@
 from __future__ import annotations
 
 import copy
+from collections.abc import Mapping
 from typing import Any
 
-import torch
 from torch import Tensor
 
+from ..tracing.dependence import Dependence
 from .coefficients import Coefficients
-from .derivatives import along, probe_dependence
 from .sde import BaseSDE
+from .structure import Trials
 
 
 class Converted(BaseSDE):
-    """An SDE whose drift is shifted by half the derivative of each of g's columns along itself."""
+    """An SDE whose drift is shifted by half the derivative of each of g's columns along itself:
 
-    def __init__(self, sde: Any, sde_type: str) -> None:
-        self._sde = Coefficients(sde, None, torch.float32, backwards=False)
+    f_Ito = f_Stratonovich + 1/2 sum_j (g_j . grad) g_j
+    """
+
+    def __init__(self, sde: Any, sde_type: str, names: Mapping[str, str] | None = None) -> None:
+        coefficients = Coefficients(sde, names)
         super().__init__(sde.noise_type, sde_type)
-        self.base, self.additive, self.noise_operator = sde, self._sde.additive, self._sde.operator
+        self.base = sde
+        self.additive = coefficients.additive
+        self.noise_operator = coefficients.operator
         if self.noise_operator is not None and not self.additive:
             raise ValueError("An SDE with a noise_operator can only change calculus if it declares additive=True.")
+        self._sde = coefficients
         self._half = 0.5 if sde_type == "ito" else -0.5
-        self._elementwise: bool | None = None
-        if "h" in self._sde.provides:
+        if "h" in coefficients.provides:
             self.h = self._h
 
-    def near(self, t: Tensor, y: Tensor) -> Converted:
-        """A copy for one solve, which has looked once at how a diagonal g depends on the state."""
+    def for_solve(self, t: Tensor, y: Tensor) -> Converted:
+        """A copy that has looked once at g's operations. Otherwise a diagonal g's slopes are tested on each call."""
+        if self.additive:
+            return self
+        trials = Trials(self._sde, t, y)
+        if fault := trials.derivative_fault():
+            raise ValueError(
+                f"Changing calculus needs the derivative of g, but {fault}. Solve the SDE in its own calculus."
+            )
         bound = copy.copy(self)
-        bound._elementwise = self._is_elementwise(t, y)
+        bound._sde = copy.copy(self._sde)
+        bound._sde.elementwise = trials.shown_dependence() in (Dependence.NONE, Dependence.ELEMENTWISE)
         if "h" in vars(bound):
             bound.h = bound._h
         return bound
 
-    def _is_elementwise(self, t: Tensor, y: Tensor) -> bool:
-        if self._elementwise is not None or self.noise_type != "diagonal":
-            return bool(self._elementwise)
-        return probe_dependence(self._sde.g, t, y) != "coupled"
-
-    def _shift(self, t: Tensor, y: Tensor) -> Tensor | float:
-        if self.additive:
-            return 0.0
-        function = self._sde.g
-        g = function(t, y)
-        if self._sde.matrix:
-            terms = [along(function, t, y, g[..., j])[..., j] for j in range(g.shape[-1])]
-        elif self.noise_type == "scalar" or self._is_elementwise(t, y):
-            terms = [along(function, t, y, g)]
-        else:  # column j of a diagonal g has one entry
-            masks = torch.eye(y.shape[1:].numel(), dtype=y.dtype, device=y.device).view(-1, *y.shape[1:])
-            terms = [along(function, t, y, g * mask) * mask for mask in masks]
-        return sum(terms[1:], terms[0]) * self._half
+    def _shifted(self, drift: Tensor, t: Tensor, y: Tensor) -> Tensor:
+        if not self.additive:
+            drift = drift + self._sde.g_dg(t, y)[1] * self._half
+        return drift.expand_as(y)
 
     def f(self, t: Tensor, y: Tensor) -> Tensor:
-        return (self._sde.f(t, y) + self._shift(t, y)).expand_as(y)
+        return self._shifted(self._sde.f(t, y), t, y)
 
     def _h(self, t: Tensor, y: Tensor) -> Tensor:
-        return (self._sde.functions["h"](t, y)[0] + self._shift(t, y)).expand_as(y)
+        return self._shifted(self._sde.call("h", t, y)[0], t, y)
 
     def g(self, t: Tensor, y: Tensor) -> Tensor:
         g = self._sde.g(t, y)

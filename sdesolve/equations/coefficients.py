@@ -1,16 +1,19 @@
-"""The user's SDE as a table of checked functions of (t, y, ...), which is all that the tiers see of it."""
+"""The user's SDE as checked functions of (t, y, ...), which is all that the solver and matching see of it."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..checks import check_choice
 from ..noise.area import foster_area
-from .derivatives import along
-from .sde import NOISE_TYPES, SDE_TYPES, check_choice
+from .derivatives import along, jacobian_diagonal
+from .sde import NOISE_TYPES, SDE_TYPES
+from .slopes import is_diagonal_at
+from .time import wide_time
 
 _NAMES = {
     "drift": "f",
@@ -21,24 +24,27 @@ _NAMES = {
     "drift_and_diffusion_prod": "f_and_g_prod",
 }
 
+_PARTS = {"f_and_g": {"f", "g"}, "g_prod": {"g", "f_and_g"}, "f_and_g_prod": {"f", "g", "g_prod", "f_and_g"}}
+"""The methods that each combined method stands in for."""
+
 
 def _methods(sde: Any, names: Mapping[str, str] | None) -> dict[str, Callable[..., Any]]:
-    chosen = {method: method for method in _NAMES.values()}
-    for role, attribute in (names or {}).items():
+    """The SDE's methods by their usual names. A combined method is left out if a part of it is renamed."""
+    found = {name: method for name in _NAMES.values() if callable(method := getattr(sde, name, None))}
+    if not names:
+        return found
+    renamed = set()
+    for role, attribute in names.items():
         check_choice("A key of names", role, _NAMES)
-        if not hasattr(sde, attribute):
+        if not callable(getattr(sde, attribute, None)):
             raise ValueError(f"names[{role!r}] is {attribute!r}, but the SDE has no such method.")
-        chosen[_NAMES[role]] = attribute
-    # A combined method would silently override a renamed part of it.
-    renamed = {method for method, attribute in chosen.items() if method != attribute}
-    parts = {"f_and_g": {"f", "g"}, "g_prod": {"g", "f_and_g"}, "f_and_g_prod": {"f", "g", "g_prod", "f_and_g"}}
-    found: dict[str, Any] = {method: getattr(sde, attribute, None) for method, attribute in chosen.items()}
-    found = {method: function for method, function in found.items() if callable(function)}
-    if "f_and_g" in found:
+        found[_NAMES[role]] = getattr(sde, attribute)
+        if attribute != _NAMES[role]:
+            renamed.add(_NAMES[role])
+    if "f_and_g" in found and renamed & _PARTS["f_and_g"]:
         both = found["f_and_g"]
-        if renamed & parts["f_and_g"]:
-            found = {"f": lambda t, y: both(t, y)[0], "g": lambda t, y: both(t, y)[1]} | found
-    return {m: x for m, x in found.items() if m in renamed or not renamed & parts.get(m, set())}
+        found = {"f": lambda t, y: both(t, y)[0], "g": lambda t, y: both(t, y)[1]} | found
+    return {name: method for name, method in found.items() if name in renamed or not renamed & _PARTS.get(name, set())}
 
 
 def _broadcasts(shape: tuple[int, ...], target: tuple[int, ...]) -> bool:
@@ -53,78 +59,92 @@ def matvec(g: Tensor, v: Tensor) -> Tensor:
 
 
 class Coefficients:
-    """`functions[name](t, y, *v)` returns a tuple of tensors of y's dtype.
+    """`call(name, t, y, *v)` runs one of the SDE's methods, and returns a tuple of tensors of y's dtype.
 
-    A diagonal or scalar g broadcasts to y's shape, and a matrix g to y's shape plus an axis. A half-precision state
-    is carried in float32 and narrowed for the user's functions, since most steps would be lost to its rounding.
-    When time runs backwards, t is minus the user's time, and f is negated to match.
+    A diagonal or scalar g broadcasts to y's shape. A matrix g has y's shape plus an axis, with stride 0 where it is
+    shared. A state of half-precision `dtype` is carried in float32 and narrowed for the user's functions, since most
+    steps would be lost to its rounding. If time runs `backwards`, t is minus the user's time, and f is negated.
     """
 
-    def __init__(self, sde: Any, names: Mapping[str, str] | None, dtype: torch.dtype, backwards: bool) -> None:
+    def __init__(
+        self,
+        sde: Any,
+        names: Mapping[str, str] | None = None,
+        dtype: torch.dtype = torch.float32,
+        backwards: bool = False,
+    ) -> None:
         for attribute, choices in (("noise_type", NOISE_TYPES), ("sde_type", SDE_TYPES)):
             if not hasattr(sde, attribute):
                 raise ValueError(f"The SDE has no attribute {attribute}. Set it, or use sdesolve.SDE(f, g).")
             check_choice(attribute, getattr(sde, attribute), choices)
-        self.sde, self.noise_type, self.sde_type = sde, sde.noise_type, sde.sde_type
+        self.noise_type, self.sde_type = sde.noise_type, sde.sde_type
         self.additive = self.noise_type == "additive" or getattr(sde, "additive", False) is True
-        self.operator = getattr(sde, "noise_operator", None)
         self.matrix = self.noise_type in ("additive", "general")
+        self.operator = getattr(sde, "noise_operator", None)
+        self.methods = _methods(sde, names)
+        self.provides = frozenset(self.methods)
+        if self.provides.isdisjoint(("f", "f_and_g", "f_and_g_prod")):
+            raise ValueError("The SDE has no drift: define f(t, y), or f_and_g(t, y).")
+        if self.provides <= {"f", "h"}:
+            raise ValueError("The SDE has no diffusion: define g(t, y), or f_and_g(t, y).")
+        self.elementwise = False
+        """Whether the derivative of a diagonal g may be taken as if g_i depended on y_i alone."""
         self._narrow = dtype if dtype.itemsize < 4 else None
         self._backwards = backwards
-        self.methods = _methods(sde, names)
-        self.functions = {name: self._checked(name, method) for name, method in self.methods.items()}
-        for needed, word in (("f", "drift"), ("g", "diffusion")):
-            if not any(needed in name.split("_") for name in self.functions):
-                raise ValueError(f"The SDE has no {word}: define {needed}(t, y), or f_and_g(t, y).")
-        self.provides = frozenset(self.functions)
-        self.owners = [sde, *self.methods.values(), getattr(sde, "base", None)]
-        self.functions |= {"g_dg": self._g_dg, "area": self._area, "bracket": self._bracket}
+        self._early: dict[str, tuple[Tensor, Tensor, tuple[Tensor, ...]]] = {}
 
-    def _checked(self, name: str, method: Callable[..., Any]) -> Callable[..., tuple[Tensor, ...]]:
-        results = name.split("_and_")
+    @property
+    def g_name(self) -> str | None:
+        """The method that gives g itself, if any does."""
+        return "g" if "g" in self.provides else "f_and_g" if "f_and_g" in self.provides else None
 
-        adapted = self._backwards or self._narrow or (self.noise_type == "scalar" and name.endswith("prod"))
-        like_y = name == "f" or (name == "g" and self.noise_type == "diagonal")
+    def roots(self, name: str | None = None) -> list[Any]:
+        """The objects from which one function, or any step, reaches all the state that it uses."""
+        if name is None:
+            return [*self.methods.values(), self.operator, self._early]
+        return [] if name == "area" else [self.methods.get(name) or self.methods.get(self.g_name or "")]
 
-        def call(t: Tensor, y: Tensor, *v: Tensor) -> tuple[Tensor, ...]:
-            if adapted:
-                args = [y, *(x.reshape(len(y), 1) if self.noise_type == "scalar" else x for x in v)]
-                values = method(-t if self._backwards else t, *(x.to(self._narrow or x.dtype) for x in args))
-            else:
-                values = method(t, y, *v)
-                if (
-                    like_y
-                    and type(values) is Tensor
-                    and values.shape == y.shape
-                    and (values.dtype, values.device) == (y.dtype, y.device)
-                ):
-                    return (values,)
-            if len(results) == 1:
-                return (self._result(name, values, y),)
-            if not isinstance(values, tuple | list) or len(values) != 2:
-                raise TypeError(f"{name} must return a pair, but it returned {type(values).__name__}.")
-            return tuple(self._result(result, value, y) for result, value in zip(results, values, strict=True))
+    def call(self, name: str, t: Tensor, y: Tensor, *v: Tensor) -> tuple[Tensor, ...]:
+        method = self.methods.get(name)
+        if method is None:
+            return _DERIVED[name](self, t, y, *v)
+        if self._early and name in self._early:
+            early_t, early_y, results = self._early[name]
+            if y is early_y and torch.equal(t, early_t):
+                del self._early[name]
+                return results
+        if self._backwards:
+            t = -t
+        if t.dtype != y.dtype and t.itemsize > y.dtype.to_real().itemsize:
+            t = wide_time(t)
+        if v and self.noise_type == "scalar":
+            v = (v[0].reshape(len(y), 1),)
+        values = method(t, *(x.to(self._narrow) for x in (y, *v))) if self._narrow else method(t, y, *v)
+        if "_and_" not in name:
+            return (self._checked(name, values, y),)
+        if not isinstance(values, tuple | list) or len(values) != 2:
+            raise TypeError(f"{name} must return a pair, but it returned {type(values).__name__}.")
+        return self._checked("f", values[0], y), self._checked(name.removeprefix("f_and_"), values[1], y)
 
-        return call
+    def call_early(self, name: str, t: Tensor, y: Tensor) -> tuple[Tensor, ...]:
+        """Make the first step's call now, for a function whose calls cannot be undone. The step gets this result."""
+        results = self.call(name, t, y)
+        self._early[name] = t, y, results
+        return results
 
-    def _result(self, name: str, value: Any, y: Tensor) -> Tensor:
-        if isinstance(value, int | float):
-            value = y.new_full((), value)
-        elif not isinstance(value, Tensor):
-            raise TypeError(f"{name} must return a tensor, but it returned {type(value).__name__}.")
-        if value.dtype != y.dtype:
-            if value.is_complex() and not y.is_complex():
-                raise TypeError(f"{name} returned complex numbers for a real state. Make y0 complex.")
-            value = value.to(y.dtype)
-        if value.device != y.device:  # a kernel would read it as if it were there
-            if value.dim():
-                raise ValueError(f"{name} returned a tensor on {value.device}, but y is on {y.device}.")
-            value = value.to(y.device)
-        shape, state = value.shape, y.shape
-        if name != "g":
-            if shape != state and shape:
-                raise ValueError(f"{name} returned shape {tuple(shape)}, but it needs y's shape, {tuple(state)}.")
-            return -value if self._backwards and name != "g_prod" else value
+    def _checked(self, name: str, value: Any, y: Tensor) -> Tensor:
+        """One result, in the form that the schemes take."""
+        if type(value) is not Tensor or value.dtype != y.dtype or value.device != y.device:
+            value = _like_state(name, value, y)
+        if name == "g":
+            return self._checked_g(value, y.shape)
+        shape = value.shape
+        if shape and shape != y.shape:
+            raise ValueError(f"{name} returned shape {tuple(shape)}, but it needs y's shape, {tuple(y.shape)}.")
+        return -value if self._backwards and name != "g_prod" else value
+
+    def _checked_g(self, value: Tensor, state: torch.Size) -> Tensor:
+        shape = value.shape
         if self.noise_type == "diagonal":
             if shape != state and not _broadcasts(shape, state):
                 raise ValueError(
@@ -141,9 +161,12 @@ class Coefficients:
         return value.expand(*state, shape[-1]) if self.matrix else value[..., 0]
 
     def _part(self, name: str, t: Tensor, y: Tensor) -> Tensor:
-        if name not in self.provides and "f_and_g" not in self.provides:
+        if name in self.provides:
+            return self.call(name, t, y)[0]
+        if "f_and_g" not in self.provides:
             raise ValueError(f"This needs {name} by itself: define {name}(t, y) or f_and_g(t, y).")
-        return self.functions[name](t, y)[0] if name in self.provides else self.functions["f_and_g"](t, y)[name == "g"]
+        f, g = self.call("f_and_g", t, y)
+        return f if name == "f" else g
 
     def f(self, t: Tensor, y: Tensor) -> Tensor:
         return self._part("f", t, y)
@@ -151,10 +174,18 @@ class Coefficients:
     def g(self, t: Tensor, y: Tensor) -> Tensor:
         return self._part("g", t, y)
 
-    def _g_dg(self, t: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
-        """A diagonal or scalar g, and its derivative along itself."""
+    def f_and_g(self, t: Tensor, y: Tensor) -> Sequence[Tensor]:
+        return self.call("f_and_g", t, y) if "f_and_g" in self.provides else (self.f(t, y), self.g(t, y))
+
+    def g_dg(self, t: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+        """g, and the sum over its columns of each one's derivative along itself."""
         g = self.g(t, y)
-        return g, along(self.g, t, y, g)
+        if self.matrix:
+            terms = [along(self.g, t, y, g[..., j])[..., j] for j in range(g.shape[-1])]
+            return g, sum(terms[1:], terms[0])
+        if self.noise_type == "scalar" or self.elementwise or is_diagonal_at(self.g, t, y):
+            return g, along(self.g, t, y, g)
+        return g, g * jacobian_diagonal(self.g, t, y)  # column j of a diagonal g has one entry
 
     def _area(self, dt: Tensor, y: Tensor, dW: Tensor, H: Tensor, normals: Tensor) -> tuple[Tensor]:
         dt = dt.view(-1, 1, 1) if isinstance(dt, Tensor) and dt.dim() else dt
@@ -167,3 +198,26 @@ class Coefficients:
         directions = (g.reshape(len(y), -1, m) @ area.view(-1, m, m)).view(g.shape)
         terms = [along(self.g, t, y, directions[..., j])[..., j] for j in range(m)]
         return (sum(terms[1:], terms[0]),)
+
+
+_DERIVED: dict[str, Callable[..., tuple[Tensor, ...]]] = {
+    "g_dg": Coefficients.g_dg,
+    "area": Coefficients._area,
+    "bracket": Coefficients._bracket,
+}
+"""What schemes call beside the SDE's own methods."""
+
+
+def _like_state(name: str, value: Any, y: Tensor) -> Tensor:
+    """A result as a tensor of y's dtype and device."""
+    if isinstance(value, int | float):
+        return y.new_full((), value)
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} must return a tensor, but it returned {type(value).__name__}.")
+    if value.is_complex() and not y.is_complex():
+        raise TypeError(f"{name} returned complex numbers for a real state. Make y0 complex.")
+    if value.device != y.device and value.dim():  # a kernel would read it as if it were there
+        raise ValueError(f"{name} returned a tensor on {value.device}, but y is on {y.device}.")
+    if value.dtype != y.dtype:
+        value = value.to(y.dtype)
+    return value if value.device == y.device else value.to(y.device)

@@ -160,24 +160,3 @@ def transposed(name: str, linear: Callable[[Tensor], Tensor], x: Tensor) -> Tens
     if result is None:
         raise ValueError(f"{name} must be differentiable by autograd, which supplies its transpose.")
     return result
-
-
-def probe_dependence(g: Callable[[Tensor, Tensor], Tensor], t: Tensor, y: Tensor) -> str:
-    """How g depends on the state near y: "none", "elementwise" or "coupled".
-
-    The point is moved off y, where a Jacobian is often degenerate. A diagonal Jacobian commutes with scaling, and
-    scaling by powers of two is exact.
-    """
-    with torch.no_grad():
-        index = torch.arange(y.numel(), device=y.device).view(y.shape)
-        v = (index * 0.6180339887).frac().to(y.dtype) + 0.5
-        y = y + 0.01 * v * (y.abs() + 1)
-        plain = along(g, t, y, v).nan_to_num()
-        if not plain.any():
-            return "none"
-        if plain.dim() > y.dim():
-            return "coupled"
-        scale = (2.0 ** (index * index % 31 % 7)).to(y.dtype)
-        scaled = along(g, t, y, v * scale).nan_to_num() / scale
-        tolerance = 100 * torch.finfo(y.dtype).eps * plain.abs().max()
-        return "elementwise" if (scaled - plain).abs().max() <= tolerance else "coupled"

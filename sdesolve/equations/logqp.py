@@ -20,7 +20,8 @@ class WithDivergence:
         if sde.operator is not None and not hasattr(sde.operator, "inverse"):
             raise ValueError("logqp=True needs the noise_operator to have an inverse(x) method.")
         self.base, self.shape = sde, shape
-        self.noise_type, self.sde_type, self.additive = sde.noise_type, sde.sde_type, sde.additive
+        self.noise_type, self.sde_type = sde.noise_type, sde.sde_type
+        self.additive = sde.additive
         diagonal = sde.noise_type == "diagonal"
         self.noise_operator = self._correlated if sde.operator is not None and diagonal else sde.operator
 
@@ -63,9 +64,10 @@ class WithDivergence:
         return torch.where(outside.any(1, keepdim=True), math.inf, 0.5 * (u * u).sum(1, keepdim=True))
 
     def f_and_g(self, t: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
-        base, t, y = self.base, self._time(t), self._state(y)
-        f, g = base.functions["f_and_g"](t, y) if "f_and_g" in base.provides else (base.f(t, y), base.g(t, y))
-        f, h = (x.expand(self.shape).reshape(len(y), -1) for x in (f, base.functions["h"](t, y)[0]))
+        t, y = self._time(t), self._state(y)
+        f, g = self.base.f_and_g(t, y)
+        (h,) = self.base.call("h", t, y)
+        f, h = (x.expand(self.shape).reshape(len(y), -1) for x in (f, h))
         g = self._flat(g)
         return torch.cat([f, self._rate(g, f - h)], 1), self._padded(g)
 

@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, nn
+
+from ..checks import check_choice
 
 NOISE_TYPES = ("diagonal", "scalar", "additive", "general")
 SDE_TYPES = ("ito", "stratonovich")
 
 Coefficient = Callable[[Tensor, Tensor], Any]
-
-
-def check_choice(name: str, value: object, choices: Collection[object]) -> None:
-    if value not in tuple(choices):
-        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
 
 
 class BaseSDE(nn.Module):
@@ -69,4 +66,6 @@ class SDE(BaseSDE):
         for name, function in (("f", f), ("g", g)):
             if not callable(function):
                 raise TypeError(f"{name} must be a function of (t, y), not {type(function).__name__}.")
-        self.f, self.g, self.h, self.additive, self.noise_operator = f, g, h, additive, noise_operator
+        self.f, self.g, self.h = f, g, h
+        self.additive = additive
+        self.noise_operator = noise_operator

@@ -46,12 +46,25 @@ class Controller:
 
     def resized(self, error: Floats, taken: Floats, wanted: Floats) -> Floats:
         """The next step size. `taken` is much less than `wanted` where an output cut the step short."""
-        factor = np.minimum(np.maximum(0.9 * np.maximum(error, 1e-10) ** (-1 / (self.order + 0.5)), 0.2), 4.0)
-        kept = (error <= 1) & (taken < wanted / 2)
-        return np.maximum(np.maximum(taken * factor, wanted * kept), self.dt_min)
+        ideal = 0.9 * np.maximum(error, 1e-10) ** (-1 / (self.order + 0.5))
+        size = taken * np.clip(ideal, 0.2, 4.0)
+        cut_short = (error <= 1) & (taken < wanted / 2)
+        return np.maximum(np.where(cut_short, np.maximum(size, wanted), size), self.dt_min)
 
 
-def step_end(t: Floats, dt: Floats, first: Floats, span: Floats, limit: Floats) -> Floats:
+def resolution(first: Floats, last: Floats) -> Floats:
+    """The shortest step that the Brownian tree and float64 resolve, in a solve between two times."""
+    return 2.0**-36 * np.abs(last - first) + 64 * np.spacing(np.maximum(np.abs(first), np.abs(last)))
+
+
+def landing(end: Floats, first: Floats, last: Floats, limit: Floats) -> Floats:
+    """The end of a step, or `limit` if it lies beyond that or would leave only a sliver before it."""
+    return np.where(end >= limit - resolution(first, last) / 2, limit, end)
+
+
+def step_end(t: Floats, dt: Floats, first: Floats, last: Floats, limit: Floats) -> Floats:
     """About t + dt, but at most `limit`, and rounded down to a point that lies shallow in the Brownian tree."""
+    span = last - first
     unit = span * 2.0 ** np.floor(np.log2(dt / span / 4))
-    return np.where(t + dt >= limit, limit, np.minimum(first + np.floor((t + dt - first) / unit) * unit, limit))
+    shallow = first + np.floor((t + dt - first) / unit) * unit
+    return landing(np.where(t + dt >= limit, limit, shallow), first, last, limit)

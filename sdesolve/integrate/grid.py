@@ -15,7 +15,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from sdekernels import Events, table
+from sdekernels import CLOCK, Events, table
 
 from ..noise.seeds import BACKWARDS, COUNTER_LIMIT
 
@@ -35,31 +35,46 @@ class Grid:
         self, ts: np.ndarray, dt: float, precision: float, origin: float | None = None, first: int = 0, counted: int = 0
     ) -> None:
         self.sign = -1 if ts[-1] < ts[0] else 1
-        self.stream = BACKWARDS * (self.sign < 0)
-        self.times = times = ts * self.sign
+        self.stream = BACKWARDS if self.sign < 0 else 0
+        self.times = ts * self.sign
+        self.origin = float(self.times[0]) if origin is None else origin
         self.dt, self.first, self.counted = dt, first, counted
-        self.origin = origin = float(times[0]) if origin is None else origin
-        if counted + (times[-1] - origin) / dt >= COUNTER_LIMIT:
-            raise ValueError(f"A solve may take 2^32 steps, but dt={dt} needs {(times[-1] - origin) / dt:.3g}.")
-        if origin + dt == origin or times[-1] + dt == times[-1]:
-            raise ValueError(f"dt={dt} is too small to advance a time of {np.abs(ts).max()} in float64.")
-        position = (times[1:] - origin) / dt
-        tolerance = snap_tolerance(times[1:], origin, dt, precision)
-        gaps = np.diff(times, append=np.inf)
-        nearest = np.rint(position)
-        on_grid = (np.abs(position - nearest) * dt <= tolerance) & (np.minimum(gaps[:-1], gaps[1:]) > 2 * tolerance)
-        on_grid &= nearest > first
-        steps = np.maximum(np.where(on_grid, nearest, np.ceil(position)).astype(np.int64) - 1, first)
+        self._check_length()
+        steps, on_grid = self._place_outputs(precision)
         self.last = int(steps[-1]) + 1 if len(steps) else first
         self.ends_on_grid = bool(on_grid[-1:].all())
+
         side = ~on_grid
-        self.side_steps, self.side_times = steps[side], times[1:][side]
-        self.fractions = np.clip((self.side_times - (origin + self.side_steps * dt)) / dt, 1e-30, 1)
+        self.side_steps = steps[side]
+        self.side_times = self.times[1:][side]
+        self.fractions = np.clip((self.side_times - (self.origin + self.side_steps * dt)) / dt, 1e-30, 1)
+
         # Within a step its side steps come first. `output_events[i]` is the event that gives output i + 1.
-        self.output_events = steps - first + np.cumsum(side) - side
+        sides_before = np.cumsum(side) - side
+        self.output_events = steps - first + sides_before
         self.side_events = self.output_events[side]
-        self.events = self.last - first + len(self.side_steps) - (not self.ends_on_grid)
+        whole_steps = self.last - first if self.ends_on_grid else self.last - first - 1
+        self.events = whole_steps + len(self.side_steps)
         self.segment = functools.lru_cache(1)(functools.partial(Segment.between, self))
+
+    def _check_length(self) -> None:
+        end, dt = self.times[-1], self.dt
+        if self.counted + (end - self.origin) / dt >= COUNTER_LIMIT:
+            raise ValueError(f"A solve may take 2^32 steps, but dt={dt} needs {(end - self.origin) / dt:.3g}.")
+        if self.origin + dt == self.origin or end + dt == end:
+            raise ValueError(f"dt={dt} is too small to advance a time of {np.abs(self.times).max()} in float64.")
+
+    def _place_outputs(self, precision: float) -> tuple[np.ndarray, np.ndarray]:
+        """The step in which each output after the first falls, and whether it is that step's end."""
+        outputs = self.times[1:]
+        position = (outputs - self.origin) / self.dt
+        nearest = np.rint(position)
+        tolerance = snap_tolerance(outputs, self.origin, self.dt, precision)
+        gaps = np.diff(self.times, append=np.inf)
+        alone = np.minimum(gaps[:-1], gaps[1:]) > 2 * tolerance  # two outputs must not snap to one point
+        on_grid = (np.abs(position - nearest) * self.dt <= tolerance) & alone & (nearest > self.first)
+        step_ends = np.where(on_grid, nearest, np.ceil(position)).astype(np.int64)
+        return np.maximum(step_ends - 1, self.first), on_grid
 
     @property
     def stretch(self) -> int:
@@ -80,15 +95,16 @@ class Grid:
 
 @dataclass(frozen=True, eq=False)
 class Segment:
-    """Consecutive events."""
+    """Consecutive events. Each array has one entry for each."""
 
     grid: Grid
     steps: np.ndarray
-    fractions: np.ndarray  # how much of its step each event covers
+    fractions: np.ndarray  # how much of its step the event covers
     kept: np.ndarray  # whether the solve goes on from its result
-    clock: np.ndarray
-    slots: np.ndarray  # which of the segment's outputs each event gives, or -1
-    outputs: int
+    slots: np.ndarray  # which of the segment's outputs it gives, or -1
+    starts: np.ndarray
+    lengths: np.ndarray
+    ends: np.ndarray
 
     @classmethod
     def between(cls, grid: Grid, start: int, stop: int) -> Segment:
@@ -96,22 +112,36 @@ class Segment:
         sides_before = np.searchsorted(grid.side_events, events)
         steps = grid.first + events - sides_before
         side = np.isin(events, grid.side_events[sides_before[0] : sides_before[-1] + 1])
-        fractions, kept = np.ones(len(events)), ~side | (events == grid.events - 1)
+        kept = ~side | (events == grid.events - 1)
+
+        fractions = np.ones(len(events))
         fractions[side] = grid.fractions[sides_before[side]]
-        t, dt, t1 = grid.origin + steps * grid.dt, fractions * grid.dt, grid.origin + (steps + 1) * grid.dt
-        t1[side] = grid.side_times[sides_before[side]]
+        starts = grid.origin + steps * grid.dt
+        ends = grid.origin + (steps + 1) * grid.dt
+        ends[side] = grid.side_times[sides_before[side]]
+
         low, high = np.searchsorted(grid.output_events, [start, stop])
         slots = np.full(len(events), -1)
         slots[grid.output_events[low:high] - start] = np.arange(high - low)
-        return cls(grid, steps, fractions, kept, np.stack([t, dt, np.sqrt(dt), t1], 1), slots, int(high - low))
+        return cls(grid, steps, fractions, kept, slots, starts, fractions * grid.dt, ends)
 
     def __len__(self) -> int:
         return len(self.steps)
 
     @functools.cached_property
+    def outputs(self) -> int:
+        return int((self.slots >= 0).sum())
+
+    @functools.cached_property
+    def clock(self) -> np.ndarray:
+        """(events, 4), with the columns of `CLOCK`."""
+        columns = {"t": self.starts, "dt": self.lengths, "sqrt_dt": np.sqrt(self.lengths), "t1": self.ends}
+        return np.stack([columns[name] for name in CLOCK], 1)
+
+    @functools.cached_property
     def bounds(self) -> np.ndarray:
-        """Each event's interval, kept inside the times that the user gave."""
-        return np.clip(self.clock[:, ::3], self.grid.times[0], self.grid.times[-1])
+        """The events' starts and their ends, kept inside the times that the user gave: (2, events)."""
+        return np.clip([self.starts, self.ends], self.grid.times[0], self.grid.times[-1])
 
     @functools.cached_property
     def sides(self) -> np.ndarray:
@@ -127,10 +157,10 @@ class Segment:
         if key not in self._tables:
             side = self.fractions < 1
             given = np.arange(len(self)) if all_given else np.where(side, np.cumsum(side) - 1, -1)
-            outputs = self.slots + shift * (self.slots >= 0)
+            outputs = np.where(self.slots >= 0, self.slots + shift, -1)
             index = np.stack([self.steps + self.grid.counted, outputs, given, self.kept], 1)
             with torch.inference_mode(False):  # the table may serve a later solve that needs gradients
-                tables = table(np.ascontiguousarray(self.clock), dtype, device), table(index, torch.int64, device)
+                tables = table(self.clock, dtype, device), table(index, torch.int64, device)
             self._tables[key] = Events(*tables, self.grid.stream)
         return self._tables[key]
 

@@ -1,159 +1,182 @@
-"""One solve's SDE, state and scheme, checked against each other."""
+"""A request, settled: its times, SDE, state, scheme and seed, checked against each other."""
 
 from __future__ import annotations
 
-import contextlib
-import functools
 import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from sdekernels import DTYPES, reads
-
-from ..equations.coefficients import Coefficients, matvec
-from ..equations.derivatives import probe_dependence
-from ..equations.sde import check_choice
-from ..schemes import SCHEMES, refusal
-from ..schemes.equation import Equation, Form
+from ..checks import check_backend, read_times, working_dtype
+from ..equations.calculus import Converted
+from ..equations.coefficients import Coefficients
+from ..equations.logqp import WithDivergence
+from ..equations.structure import Trials
+from ..noise.seeds import resolve
+from ..schemes import SCHEMES
+from ..schemes.equation import Equation
 from ..schemes.plan import called_functions
-from ..tracing.symbols import Unfusable
-from ..tracing.trace import Trace, trace
+from ..tracing.dependence import Dependence
+from ..tracing.tape import Recording
+from .grid import grid_for
+from .method import choose_method
+from .request import Request
+from .resume import SolverState, resumed_grid
+from .tier import State
 
-_DEFAULTS = {"ito": ("srk", "euler"), "stratonovich": ("midpoint",)}
+_FAR_FROM_ZERO = 64
+"""Times that are this many times their span have lost six bits of it in any float."""
 
 
 class Problem:
-    """`y0` is in the working dtype, and `t0` in the solver's rising time. Noise from a Brownian object is `given`.
+    """`y0` is in the working dtype, and has a last column for the divergence if that is wanted.
 
-    With no `method`, the scheme is torchsde's default, or Euler-Maruyama where that one would be wrong.
+    `t0` is in the solver's time, which always rises: it is `sign` times the user's. Its dtype is that in which f and g
+    get their times. With `locate`, the recordings say which line of the user's code made each call.
     """
 
-    def __init__(
-        self,
-        sde: Coefficients,
-        y0: Tensor,
-        t0: Tensor,
-        dt: float,
-        method: str | None,
-        *,
-        bm: Any,
-        given: bool,
-        grad_free: bool,
-    ) -> None:
-        if method is not None:
-            check_choice("method", method, SCHEMES)
-        self.sde, self.y0, self.t0, self.dt = sde, y0, t0, dt
-        self._traces: dict[frozenset[tuple[str, int]], Trace | Unfusable] = {}
-        self.noise_shape = self._noise_shape(bm)
-        self.form = Form(sde.matrix, sde.additive, sde.sde_type == "ito", sde.provides, given, grad_free)
-        for candidate in (method,) if method else _DEFAULTS[sde.sde_type]:
-            self.method, self.scheme = candidate, SCHEMES[candidate]
-            if (fault := self._fault()) is None:
-                break
-        else:
-            raise ValueError(fault)
-        if sde.operator is not None and self.scheme.noise_parts(self.form) == 3:
+    def __init__(self, request: Request, locate: bool = False) -> None:
+        self.request = request
+        self.backend = check_backend(request.backend, request.y0.device)
+        self._locate = locate
+        self._settle_times()
+        self._settle_seed()
+        self._settle_sde(request.sde, request.names)
+        self.noise_shape = self._noise_shape()
+        self.method = choose_method(request.method, self.trials)
+        if request.adaptive and self.method == "euler":
+            self._avoid_adaptive_euler()
+        self.scheme = SCHEMES[self.method]
+        self.equation = self._equation()
+        count = math.prod(self.noise_shape[1:])
+        self.widths = (count, count, count * count)[: self.scheme.noise_parts(self.equation)]
+        """How many numbers a member draws for each part of a step's noise."""
+        if self.sde.operator is not None and len(self.widths) == 3:
             raise ValueError("method='log_ode' cannot take a noise_operator. Put the operator into g.")
 
-    def _noise_shape(self, bm: Any) -> tuple[int, ...]:
-        members = len(self.y0)
-        if self.sde.noise_type == "diagonal":
-            return tuple(self.y0.shape)
-        if self.sde.noise_type == "scalar":
-            return (members, *[1] * (self.y0.dim() - 1))
-        if not self.sde.provides & {"g", "f_and_g"}:
-            if bm is None:
-                raise ValueError("With only g_prod, the number of Wiener processes is unknown. Define g, or pass bm.")
-            return members, bm.shape[-1]
-        with torch.no_grad():
-            return members, self.sde.g(self.t0, self.y0).shape[-1]
+    def _settle_times(self) -> None:
+        request, members = self.request, len(self.request.y0)
+        self.ts, self.precision = read_times(request.ts)
+        if self.ts.shape[1:] not in ((), (members,)):
+            raise ValueError(f"ts has shape {self.ts.shape}, but {members} members need (T,) or (T, {members}).")
+        self.own_times = self.ts.ndim > 1 or request.adaptive == "member"
+        # Where members have times of their own, the longest solve stands for all.
+        ts = self.ts if self.ts.ndim == 1 else self.ts[:, np.ptp(self.ts, axis=0).argmax()]
+        resumed = request.extra_solver_state
+        if isinstance(resumed, SolverState):
+            self.grid = resumed_grid(resumed, ts, request.dt, self.precision)
+            self.start = resumed.start
+        else:
+            self.grid = grid_for(ts, request.dt, self.precision)
+            self.start = float(ts[0])
+        self.sign = self.grid.sign
 
-    @property
-    def widths(self) -> tuple[int, ...]:
-        """How many numbers a member draws for each part of a step's noise."""
-        m = math.prod(self.noise_shape[1:])
-        return (m, m, m * m)[: self.scheme.noise_parts(self.form)]
+    def _settle_seed(self) -> None:
+        request, seed = self.request, self.request.seed
+        if seed is None and isinstance(request.extra_solver_state, SolverState):
+            seed = request.extra_solver_state.seed
+        self.seeded = seed is not None
+        self.seed = resolve(seed, len(request.y0)) if request.bm is None else 0
 
-    def _fault(self) -> str | None:
-        """Why the scheme is not right for the SDE. g is examined only if the scheme relies on its form."""
-        sde, scheme = self.sde, self.scheme
-        if scheme.accepts(sde.sde_type, "general") and not (sde.additive and scheme.parts == 3):
-            return None
-        kind, noise = "additive" if sde.additive else sde.noise_type, f"{sde.noise_type} noise"
-        if sde.operator is not None and kind == "diagonal":
-            kind, noise = "general", "correlated noise that depends on the state"
-        if not scheme.accepts(sde.sde_type, kind):
-            return refusal(self.method, sde.sde_type, kind, noise)
-        if not sde.provides & {"g", "f_and_g"} and self.method != "rk4":
-            return f"method={self.method!r} needs the diffusion itself: define g(t, y) or f_and_g(t, y)."
-        if kind == "additive" and self._dependence() != "none":
-            raise ValueError(
-                "The SDE declares additive noise, but its g depends on y. Declare 'general' or 'diagonal'."
-            )
-        if kind == "diagonal" and self._dependence() == "coupled":
-            return refusal(self.method, sde.sde_type, "general", "a diagonal g whose g_i depends on other components")
-        return None
+    def _time_dtype(self, y: Tensor) -> torch.dtype:
+        """float64 if the state or `ts` has it, or if the times are too far from zero for float32."""
+        first, last = self.grid.times[0], self.grid.times[-1]
+        declared = getattr(self.request.ts, "dtype", None)
+        wide = declared is torch.float64 or (isinstance(declared, np.dtype) and declared == np.float64)
+        if self.ts.ndim > 1:
+            wide = wide or bool((np.abs(self.ts[0]) > _FAR_FROM_ZERO * np.ptp(self.ts, axis=0)).any())
+        elif last > first:
+            wide = wide or abs(first) > _FAR_FROM_ZERO * (last - first)
+        return torch.float64 if wide and not y.is_mps else y.dtype.to_real()
 
-    def _dependence(self) -> str:
-        """From the graph, which holds at every state, or else from a derivative near y0."""
-        offered = [(name, 0) for name in ("g", "f_and_g") if name in self.sde.provides]
-        if not offered:
-            return "none"
-        call = next((call for call in offered if call in self._calls), offered[0])
-        for calls in (self._calls | {call}, frozenset([call])):
-            with contextlib.suppress(Unfusable):
-                return _graph_dependence(self._trace(calls).graphs.outputs[call[0]][-1])
-        return probe_dependence(self.sde.g, self.t0, self.y0)
+    def _time(self, values: Any, y: Tensor, dtype: torch.dtype) -> Tensor:
+        """One time, or each member's, as f and g get it."""
+        t = torch.tensor(values.tolist(), dtype=dtype, device=y.device)
+        return t.expand(len(y)).reshape(len(y), *[1] * (y.dim() - 1)) if self.own_times else t
 
-    @property
-    def _calls(self) -> frozenset[tuple[str, int]]:
-        return called_functions(self.scheme, self.form)
-
-    def trace(self) -> Trace:
-        """The functions that a step calls, as graphs. Raises `Unfusable`."""
-        return self._trace(self._calls)
-
-    def forget_traces(self) -> None:
-        """For when the user's code has run, and may have changed the SDE."""
-        self._traces.clear()
-
-    def _trace(self, calls: frozenset[tuple[str, int]]) -> Trace:
-        found = next(
-            (x for key, x in self._traces.items() if key == calls or (key > calls and isinstance(x, Trace))), None
+    def _settle_sde(self, sde: Any, names: Any) -> None:
+        request, backwards = self.request, self.sign < 0
+        y = request.y0.to(working_dtype(request.y0.dtype, "y0"))
+        dtype = self._time_dtype(y)
+        if isinstance(sde, Converted):
+            sde = sde.for_solve(self._time(self.ts[0], y, dtype), request.y0)
+        if request.logqp:
+            sde = WithDivergence(Coefficients(sde, names, request.y0.dtype), y.shape)
+            self.sde = Coefficients(sde, None, y.dtype, backwards)
+            y = torch.nn.functional.pad(y.reshape(len(y), -1), (0, 1))
+        else:
+            self.sde = Coefficients(sde, names, request.y0.dtype, backwards)
+        first, last = self.sign * self.ts[0], self.sign * self.ts[-1]
+        self.y0 = y
+        self.t0 = self._time(first, y, dtype)
+        self.trials = Trials(
+            self.sde, self.t0, y, lambda: self._time(first + 0.618 * (last - first), y, dtype), self._locate
         )
-        if found is None:
-            try:
-                if self.y0.dtype not in DTYPES or self.t0.dim() or not len(self.y0) or transformed(self.y0):
-                    raise Unfusable("only plain float32 and float64 solves are traced")
-                functions = {name: (self.sde.functions[name], self._arguments(name, n)) for name, n in sorted(calls)}
-                found = trace(functions, self.sde.owners, self.y0, self.sde.matrix)
-            except Unfusable as reason:
-                found = reason
-            self._traces[calls] = found
-        if isinstance(found, Unfusable):
-            raise found
-        return found
 
-    def _arguments(self, name: str, count: int) -> Sequence[Tensor]:
+    def _noise_shape(self) -> tuple[int, ...]:
+        sde, members = self.sde, len(self.y0)
+        if sde.noise_type == "diagonal":
+            return tuple(self.y0.shape)
+        if sde.noise_type == "scalar":
+            return (members, *[1] * (self.y0.dim() - 1))
+        if sde.g_name is None:
+            if self.request.bm is None:
+                raise ValueError("With only g_prod, the number of Wiener processes is unknown. Define g, or pass bm.")
+            return members, self.request.bm.shape[-1]
+        if recording := self.trials.g():
+            return members, recording.results[-1].shape[-1]
+        if "f" in sde.provides and "f_and_g" not in sde.provides:
+            sde.call_early("f", self.t0, self.y0)  # a step calls it first, and g may read what it leaves
+        return members, sde.call_early("f_and_g" if "f_and_g" in sde.provides else "g", self.t0, self.y0)[-1].shape[-1]
+
+    def _avoid_adaptive_euler(self) -> None:
+        """Adaptive steps make Euler-Maruyama converge to another process if g depends on y (Gaines and Lyons, 1997).
+
+        Heun's scheme does not suffer from this (Foster and Jelincic, 2023), so it solves the Stratonovich form.
+        """
+        if self.sde.additive or self.trials.shown_dependence() == Dependence.NONE:
+            return
+        if self.sde.g_name is None or self.sde.operator is not None:
+            raise ValueError(
+                "With adaptive steps, Euler-Maruyama converges to another process if g depends on y, and its "
+                "replacement needs g(t, y) itself and no noise_operator. Take fixed steps, or declare additive=True."
+            )
+        self._settle_sde(Converted(self.request.sde, "stratonovich", self.request.names), None)
+        self.method = "heun"
+
+    def _equation(self) -> Equation:
+        request, sde = self.request, self.sde
+        ito = sde.sde_type == "ito"
+        grad_free = bool(request.options and request.options.get("grad_free"))
+        if self.method == "milstein" and not sde.additive:
+            # In Ito's calculus the term with g's derivative has mean zero. In Stratonovich's it is part of the drift.
+            sde.elementwise = ito or self.trials.shown_dependence() in (Dependence.NONE, Dependence.ELEMENTWISE)
+            grad_free = grad_free and (sde.elementwise or sde.noise_type == "scalar")
+            if not ito and not grad_free and (fault := self.trials.derivative_fault()):
+                raise ValueError(f"Milstein's scheme needs the derivative of g, but {fault}. Use method='euler_heun'.")
+        given = request.bm is not None or bool(request.adaptive)
+        return Equation(sde.matrix, sde.additive, ito, sde.provides, given, grad_free)
+
+    def recordings(self) -> dict[str, Recording]:
+        """One call of each function that a step calls. Raises `Unfusable`."""
+        calls = called_functions(self.scheme, self.equation)
+        return {name: self.trials.recording(name, self.argument_shapes(name, count)) for name, count in calls.items()}
+
+    def argument_shapes(self, name: str, count: int) -> list[tuple[int, ...]]:
+        """The shapes of a function's arguments after t and y."""
         shapes = [self.noise_shape] * count
         if name in ("area", "bracket"):
             shapes[-1] = len(self.y0), self.widths[2]
-        return self.t0, self.y0.detach(), *map(self.y0.new_ones, shapes)
+        return shapes
 
-    @functools.cached_property
-    def equation(self) -> Equation:
-        """The equation on tensors."""
-        functions = self.sde.functions
-        return Equation(self.form, lambda name, *args: functions[name](*args), matvec)
-
-    def initial_state(self, carried: Sequence[Tensor] | None) -> tuple[Tensor, ...]:
+    def initial_state(self, y: Tensor, carried: Sequence[Tensor] | None) -> State:
         if not self.scheme.carries:
-            return (self.y0,)
-        f, g, z = carried or (*self.equation.f_and_g(self.t0, self.y0), self.y0)
-        return self.y0, f.expand_as(z), g if self.sde.matrix else g.expand_as(z), z
+            return (y,)
+        f, g, z = carried or (*self.sde.f_and_g(self.t0, y), y)
+        return y, f.expand_as(z), g if self.sde.matrix else g.expand_as(z), z
 
     def shaped(self, parts: Sequence[Tensor]) -> Sequence[Tensor]:
         """(events, members, width) noise in the shape, dtype and device that a step takes it in."""
@@ -172,20 +195,3 @@ class Problem:
                 f"noise_operator turned shape {tuple(noise.shape)} into {tuple(result.shape)}: it must keep it."
             )
         return result.to(noise.dtype)
-
-
-@functools.lru_cache(256)
-def _graph_dependence(g: Any) -> str:
-    sources = reads(g, "argument1")
-    return "none" if not any(sources) else "elementwise" if all(x <= {i} for i, x in enumerate(sources)) else "coupled"
-
-
-def transformed(y: Tensor) -> bool:
-    """Whether torch.func, forward-mode autograd, a compiler or a tensor subclass needs to see every operation."""
-    return (
-        type(y) not in (Tensor, torch.nn.Parameter)
-        or torch.compiler.is_compiling()
-        or torch._C._are_functorch_transforms_active()
-        or torch.autograd.forward_ad._current_level >= 0
-        or torch.jit.is_tracing()
-    )

@@ -9,10 +9,8 @@ from typing import Any
 
 from torch import Tensor
 
-from ..checks import Times, positive
-from ..equations.sde import check_choice
+from ..checks import Times, check_choice, positive, transformed
 from ..noise.seeds import Seed, check_counter
-from .problem import transformed
 
 
 def bad_members(ys: Tensor) -> Tensor | None:
@@ -77,5 +75,7 @@ class Request:
     def listed(self, members: Tensor) -> str:
         """A mask over the members, in words."""
         numbers = (members.nonzero()[:, 0] + self.first_member).tolist()
-        shown = ", ".join(map(str, numbers[:8])) + ", ..." * (len(numbers) > 8)
+        shown = ", ".join(map(str, numbers[:8]))
+        if len(numbers) > 8:
+            shown += ", ..."
         return f"{len(numbers)} of {len(members)} members ({shown})"

@@ -13,7 +13,7 @@ from .grid import Grid, snap_tolerance
 class SolverState(tuple[Tensor, ...]):
     """What the scheme carries between steps, as in torchsde, with the seed and the place in the noise stream."""
 
-    seed: int | np.ndarray
+    seed: int | np.ndarray | None  # None if the solve was given none: each continuation then draws its own
     start: float
     end: float
     steps: int
@@ -21,9 +21,11 @@ class SolverState(tuple[Tensor, ...]):
     grid: tuple[float, float, int] | None  # origin, dt and last step, if the solve ended on a grid point
 
     @classmethod
-    def after(cls, grid: Grid, carried: Sequence[Tensor], seed: int | np.ndarray, start: float) -> SolverState:
+    def after(cls, grid: Grid, carried: Sequence[Tensor], seed: int | np.ndarray | None, start: float) -> SolverState:
         state = cls(carried)
-        state.seed, state.start, state.steps, state.sign = seed, start, grid.counted + grid.last, grid.sign
+        state.seed, state.start = seed, start
+        state.steps = grid.counted + grid.last
+        state.sign = grid.sign
         state.end = float(grid.times[-1]) * grid.sign
         state.grid = (grid.origin, grid.dt, grid.last) if grid.ends_on_grid else None
         return state

@@ -18,8 +18,10 @@ from torch.nn.functional import pad
 from sdekernels import Keys, normals, table, walk
 
 from ..noise.bridge import bridge_terms
-from ..noise.seeds import SIDE
+from ..noise.interval import BrownianInterval
+from ..noise.seeds import SIDE, make_keys, noise_place, seeds_by_start, time_bits
 from .grid import Segment
+from .problem import Problem
 
 
 @dataclass(frozen=True)
@@ -68,7 +70,7 @@ class Given:
     keys = Keys(0)
 
     def draw(self, segment: Segment, rows: np.ndarray) -> list[Tensor]:
-        starts, ends = segment.bounds[rows].T
+        starts, ends = segment.bounds[:, rows]
         return self.between(starts, ends, segment.grid.sign)
 
     def between(self, starts: np.ndarray, ends: np.ndarray, sign: int) -> list[Tensor]:
@@ -98,3 +100,42 @@ class Given:
 
 
 Source = Counter | Given
+
+
+def source_for(problem: Problem) -> Source:
+    request, widths, dtype = problem.request, problem.widths, problem.y0.dtype.to_real()
+    members, device = len(problem.y0), problem.y0.device
+    if request.bm is None and not request.adaptive:
+        backend, place = noise_place(device, problem.backend)
+        keys = make_keys(problem.seed, time_bits(problem.start), request.first_member, place)
+        mode = "mixed" if len(problem.grid.side_steps) else "drawn"
+        return Counter(backend, keys, members, widths, dtype, place, mode)
+    shapes = [(members, widths[0]), problem.noise_shape]
+    if request.logqp and problem.sde.noise_type == "diagonal":  # the divergence has no noise
+        shapes += [tuple(request.y0.shape), (members, widths[0] - 1)]
+    if request.bm is None:
+        return Given(_tree(problem, shapes[0], dtype), shapes, widths, dtype, device)
+    if problem.own_times and not hasattr(request.bm, "increments"):
+        raise ValueError("For members with times of their own, bm must be a BrownianInterval or a BrownianTree.")
+    return Given(request.bm, shapes, widths, dtype, device)
+
+
+def own_seeds(problem: Problem) -> np.ndarray:
+    """A seed for each member, where members have times of their own."""
+    starts = np.broadcast_to(problem.ts[0], len(problem.y0))
+    return seeds_by_start(problem.seed, starts, problem.request.first_member)
+
+
+def _tree(problem: Problem, shape: tuple[int, ...], dtype: torch.dtype) -> BrownianInterval:
+    """The noise of adaptive steps: a rejected step must keep its path."""
+    first, last = (0, 1) if problem.own_times or len(problem.ts) == 1 else sorted(problem.ts[[0, -1]])
+    return BrownianInterval(
+        first,
+        last,
+        shape,
+        dtype,
+        problem.y0.device,
+        own_seeds(problem) if problem.own_times else problem.seed,
+        levy_area_approximation=("none", "space-time", "foster")[len(problem.widths) - 1],
+        first_member=problem.request.first_member,
+    )

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from . import steps
-from .equation import Form
+from .equation import Equation
 
 BOTH = ("ito", "stratonovich")
 
@@ -35,9 +35,9 @@ class Scheme:
         """With additive noise the two calculi agree."""
         return kind in self.orders and (sde_type in self.calculi or kind == "additive")
 
-    def noise_parts(self, form: Form) -> int:
+    def noise_parts(self, sde: Equation) -> int:
         """The Levy area only matters for a matrix g that depends on the state."""
-        return 1 if self.parts == 3 and (form.additive or not form.matrix) else self.parts
+        return 1 if self.parts == 3 and (sde.additive or not sde.matrix) else self.parts
 
 
 _COMMUTING = ("diagonal", "scalar", "additive")

@@ -8,17 +8,6 @@ from typing import Any, NamedTuple, TypeAlias
 Value: TypeAlias = Any
 
 
-class Form(NamedTuple):
-    """All that a step function may branch on."""
-
-    matrix: bool
-    additive: bool
-    ito: bool
-    provides: frozenset[str]
-    area_given: bool = False
-    grad_free: bool = False
-
-
 class Step:
     """One step's times and noise. H is the space-time Levy area: the time average of W's bridge over the step."""
 
@@ -31,29 +20,46 @@ class Step:
         self.H = normals[1] * (scale * 12**-0.5) if len(normals) > 1 else None
 
     def at(self, fraction: float) -> Value:
-        return self.t if fraction == 0 else self.t1 if fraction == 1 else self.t + self.dt * fraction
+        """The time at a fraction of the step."""
+        if fraction == 1:
+            return self.t1
+        return self.t + self.dt * fraction if fraction else self.t
 
 
-class Equation:
-    """The SDE's coefficients, from whichever of them the user provides.
+def _unbound(*arguments: Value) -> Any:
+    raise TypeError("this equation has no values yet: use `on`")
 
-    `call(name, t, y, *v)` runs one of `Coefficients.functions`, and `matvec(g, v)` applies a matrix g.
+
+class Equation(NamedTuple):
+    """The SDE's coefficients, from whichever of them the user provides. Its fields are all that a step may branch on.
+
+    `call(name, t, y, *v)` runs one of the functions of `Coefficients`, and `matvec(g, v)` applies a matrix g. Until
+    `on` supplies those, an equation is the key under which its compiled steps are kept.
     """
 
-    def __init__(
-        self, form: Form, call: Callable[..., Sequence[Value]], matvec: Callable[[Value, Value], Value]
-    ) -> None:
-        self.form, self.call, self._matvec = form, call, matvec
+    matrix: bool
+    additive: bool
+    ito: bool
+    provides: frozenset[str]
+    area_given: bool = False
+    grad_free: bool = False
+    call: Callable[..., Sequence[Value]] = _unbound
+    matvec: Callable[[Value, Value], Value] = _unbound
+
+    def on(self, call: Callable[..., Sequence[Value]], matvec: Callable[[Value, Value], Value]) -> Equation:
+        """The equation on tensors, or on graph nodes."""
+        return self._replace(call=call, matvec=matvec)
 
     def prod(self, g: Value, v: Value) -> Value:
-        return self._matvec(g, v) if self.form.matrix else g * v
+        return self.matvec(g, v) if self.matrix else g * v
 
     def _either(self, alone: str, paired: str, *args: Value) -> Value:
-        if alone in self.form.provides:
+        if alone in self.provides:
             return self.call(alone, *args)[0]
-        if paired not in self.form.provides:
+        if paired not in self.provides:
             raise ValueError(f"This method needs {alone} by itself: define {alone}(t, y) or {paired}(t, y).")
-        return self.call(paired, *args)[alone != "f"]
+        drift, diffusion = self.call(paired, *args)
+        return drift if alone == "f" else diffusion
 
     def f(self, t: Value, y: Value) -> Value:
         return self._either("f", "f_and_g", t, y)
@@ -62,17 +68,17 @@ class Equation:
         return self._either("g", "f_and_g", t, y)
 
     def f_and_g(self, t: Value, y: Value) -> Sequence[Value]:
-        return self.call("f_and_g", t, y) if "f_and_g" in self.form.provides else (self.f(t, y), self.g(t, y))
+        return self.call("f_and_g", t, y) if "f_and_g" in self.provides else (self.f(t, y), self.g(t, y))
 
     def g_prod(self, t: Value, y: Value, v: Value) -> Value:
-        if "g_prod" not in self.form.provides and self.form.provides & {"g", "f_and_g"}:
+        if "g_prod" not in self.provides and self.provides & {"g", "f_and_g"}:
             return self.prod(self.g(t, y), v)
         return self._either("g_prod", "f_and_g_prod", t, y, v)
 
     def f_and_g_prod(self, t: Value, y: Value, v: Value) -> Sequence[Value]:
-        if "f_and_g_prod" in self.form.provides:
+        if "f_and_g_prod" in self.provides:
             return self.call("f_and_g_prod", t, y, v)
-        if "g_prod" in self.form.provides:
+        if "g_prod" in self.provides:
             return self.f(t, y), self.g_prod(t, y, v)
         f, g = self.f_and_g(t, y)
         return f, self.prod(g, v)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from sdekernels import CLOCK, Node, rewrite, slot
 
 from . import Scheme
-from .equation import Equation, Form, Step
+from .equation import Equation, Step
 
 
 class Stage(NamedTuple):
@@ -25,15 +25,16 @@ class Plan:
     numbers the values that make up the new state.
     """
 
-    def __init__(self, scheme: Scheme, form: Form, dtype: str, drawn: bool) -> None:
+    def __init__(self, scheme: Scheme, equation: Equation, dtype: str, drawn: bool) -> None:
         self.dtype, self.count = dtype, 0
         self.stages: list[Stage] = []
         self._stored: dict[Node, Node] = {}
-        state, parts = self._fresh(scheme.states), scheme.noise_parts(form)
+        state = self._fresh(scheme.states)
+        parts = scheme.noise_parts(equation)
         normals = [slot("noise", k, dtype) for k in range(parts)] if drawn else self._fresh(parts)
         step = Step([slot("clock", j, dtype) for j in range(len(CLOCK))], normals)
         call = functools.cache(self._call)
-        results = scheme.step(Equation(form, call, lambda g, v: call("matvec", g, v)[0]), step, *state)
+        results = scheme.step(equation.on(call, lambda g, v: call("matvec", g, v)[0]), step, *state)
         self.state = [self._value(node).attr[1] for node in results]
 
     def _fresh(self, count: int) -> list[Node]:
@@ -54,7 +55,7 @@ class Plan:
 
 
 @functools.cache
-def called_functions(scheme: Scheme, form: Form) -> frozenset[tuple[str, int]]:
+def called_functions(scheme: Scheme, equation: Equation) -> dict[str, int]:
     """The user's functions that a step calls, each with its number of arguments after t and y."""
-    stages = Plan(scheme, form, "f32", True).stages
-    return frozenset((name, len(nodes) - 2) for name, nodes in stages if name not in (None, "matvec") and name)
+    stages = Plan(scheme, equation, "f32", True).stages
+    return dict(sorted((name, len(nodes) - 2) for name, nodes in stages if name and name != "matvec"))

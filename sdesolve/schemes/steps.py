@@ -18,25 +18,25 @@ def euler(sde: Equation, s: Step, y: Value) -> State:
 
 def milstein(sde: Equation, s: Step, y: Value) -> State:
     """Euler-Maruyama plus the derivative of g along itself, which gains half an order."""
-    if sde.form.additive:
+    if sde.additive:
         return euler(sde, s, y)
     f = sde.f(s.t, y)
-    if not sde.form.grad_free:
+    if not sde.grad_free:
         g, g_dg = sde.call("g_dg", s.t, y)
-    elif sde.form.ito:
+    elif sde.ito:
         g = sde.g(s.t, y)
         g_dg = (sde.g(s.t, y + f * s.dt + g * s.sqrt_dt) - g) / s.sqrt_dt
     else:  # dW^2 has a mean here, so the bias of a one-sided difference would cost half an order
         g = sde.g(s.t, y)
         g_dg = (sde.g(s.t, y + g * s.sqrt_dt) - sde.g(s.t, y - g * s.sqrt_dt)) / (s.sqrt_dt * 2)
-    square = s.dW * s.dW - s.dt if sde.form.ito else s.dW * s.dW
+    square = s.dW * s.dW - s.dt if sde.ito else s.dW * s.dW
     return (y + f * s.dt + g * s.dW + g_dg * square * 0.5,)
 
 
 def srk(sde: Equation, s: Step, y: Value) -> State:
     """Roessler's (2010) stochastic Runge-Kutta schemes SRA1, for additive noise, and SRID2. For accurate paths."""
     mean_W = s.dW * 0.5 + s.H  # the time average of W over the step
-    if sde.form.additive:
+    if sde.additive:
         f1, g1 = sde.f(s.t, y), sde.g(s.t1, y)
         f2 = sde.f(s.at(0.75), y + f1 * (s.dt * 0.75) + sde.prod(g1, mean_W) * 1.5)
         noise = sde.prod(g1, s.dW - mean_W) + sde.prod(sde.g(s.t, y), mean_W)
@@ -72,7 +72,7 @@ def log_ode(sde: Equation, s: Step, y: Value) -> State:
     middle, y1 = _midpoint(sde, s, y)
     if len(s.normals) < 3:
         return (y1,)
-    area = s.normals[2] if sde.form.area_given else sde.call("area", s.dt, y, s.dW, s.H, s.normals[2])[0]
+    area = s.normals[2] if sde.area_given else sde.call("area", s.dt, y, s.dW, s.H, s.normals[2])[0]
     return (y1 + sde.call("bracket", s.at(0.5), middle, area)[0],)
 
 

@@ -16,8 +16,8 @@ from torch import Tensor
 
 from sdekernels import agree
 
-from ..tracing.picture import Picture, Unreplayable
-from ..tracing.watch import Watch
+from ..tracing.purity import MAX_BYTES, Snapshot
+from .watch import Watch
 
 Tensors = tuple[Tensor, ...]
 Function = Callable[..., Tensors]
@@ -30,6 +30,49 @@ _MOST_CAPTURES = 4
 
 _log = logging.getLogger("sdesolve")
 _capturing = threading.Lock()
+
+
+class Unreplayable(Exception):
+    """A CUDA graph might not do what the function does. The message completes "because ..."."""
+
+
+def _settings() -> tuple:
+    """Torch's own state that decides which kernels run."""
+    return (
+        torch.is_grad_enabled(),
+        torch.is_inference_mode_enabled(),
+        torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda"),
+        torch.get_default_dtype(),
+        torch.backends.cuda.matmul.fp32_precision,
+        torch.backends.cudnn.conv.fp32_precision,  # type: ignore[attr-defined]
+    )
+
+
+def frozen_state(roots: Sequence[Any]) -> Snapshot:
+    """What a graph freezes: all that its function can reach on the host. A device's tensors it reads afresh."""
+    snapshot = Snapshot(roots)
+    if reason := snapshot.lasting or snapshot.opaque:
+        raise Unreplayable(reason)
+    tensors = snapshot.objects("tensor")
+    if any(x.layout != torch.strided or type(x) not in (Tensor, torch.nn.Parameter) for x in tensors):
+        raise Unreplayable("it can reach a sparse or subclassed tensor")
+    hosted = [x for x in tensors if x.is_cpu]
+    if any(x.nbytes > MAX_BYTES for x in (*hosted, *snapshot.objects("array"))):
+        raise Unreplayable(f"it can reach an array of more than {MAX_BYTES:,} bytes on the host")
+    for x in hosted:
+        snapshot.keep_contents(x)
+    return snapshot
+
+
+def watched_call(function: Callable[[], Tensors], roots: Sequence[Any], device: torch.device) -> tuple[Tensors, Watch]:
+    """Call a function. The watch's fault is any side effect that it had."""
+    before = Snapshot(roots)
+    before.keep_generators(device)
+    storages = {x.untyped_storage().data_ptr() for x in before.objects("tensor")}
+    watch = Watch(device, storages)
+    results = watch.record(function)
+    watch.fault = watch.fault or before.change()
+    return results, watch
 
 
 @functools.cache
@@ -98,10 +141,7 @@ class Replay:
 
     def confirm(self) -> None:
         """For when other code has run: drops the graph if anything that the function reads has changed."""
-        if self._graph is not None:
-            with contextlib.suppress(Unreplayable):
-                if Picture(self._roots).marks == self._picture.marks:
-                    return
+        if self._graph is not None and (self._settings != _settings() or self._frozen.change()):
             self._graph, self._outputs, self._shapes = None, (), []
 
     def __call__(self, function: Function, inputs: Tensors, calls_left: int) -> Tensors:
@@ -112,18 +152,17 @@ class Replay:
             self._shapes = shapes
             return function(*inputs)
         try:
-            picture = Picture(self._roots)
+            self._frozen, self._settings = frozen_state(self._roots), _settings()
         except Unreplayable as reason:
             self._refuse(reason)
             return function(*inputs)
-        watch = Watch(inputs[0].device, picture.storages)
-        results = watch.run(lambda: function(*inputs))
+        results, watch = watched_call(lambda: function(*inputs), self._roots, inputs[0].device)
         try:
             if len(watch.log) * calls_left < _LEAST_OPERATIONS:
                 raise Unreplayable("too little work is left to repay a capture")
             if any(x.requires_grad for x in results):
                 raise Unreplayable("its result needs a gradient")
-            self._graph, self._picture = self._checked_graph(function, inputs, results, watch, picture), picture
+            self._graph = self._checked_graph(function, inputs, results, watch)
         except Unreplayable as reason:
             self._refuse(reason)
         return results
@@ -133,17 +172,15 @@ class Replay:
         self.refused, self._inputs, self._outputs = True, (), ()
 
     def _checked_graph(
-        self, function: Function, inputs: Tensors, expected: Tensors, watch: Watch, picture: Picture
+        self, function: Function, inputs: Tensors, expected: Tensors, watch: Watch
     ) -> torch.cuda.CUDAGraph:
         self._captures += 1
         if self._captures > _MOST_CAPTURES:
             raise Unreplayable("the SDE keeps changing")
         if watch.fault:
             raise Unreplayable(watch.fault)
-        if Picture(self._roots).marks != picture.marks:
-            raise Unreplayable("it changes Python state each time it is called")
         self._inputs = tuple([x.clone() for x in inputs])
-        again = Watch(watch.device, picture.storages)
+        again = Watch(watch.device, watch.outside)
         try:
             graph, self._outputs = _capture(lambda: again.record(lambda: function(*self._inputs)), watch.device)
         except Exception as error:  # the same call has just worked outside a capture

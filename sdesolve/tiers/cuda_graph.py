@@ -5,13 +5,15 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from sdekernels import Events
+from sdekernels import CLOCK, Events
 
 from ..integrate.grid import Segment
 from ..integrate.problem import Problem
 from ..integrate.sources import Source
+from ..integrate.tier import State
 from .capture import Replay
-from .step import FusedStep, State, Stepper
+from .step import FusedStep
+from .torch import Caller, Stepper
 
 _FEW_STEPS = 16
 """A shorter solve does not repay the two steps' worth of Python that a capture adds."""
@@ -32,26 +34,29 @@ class ReplayedStep(FusedStep):
     def __init__(self, problem: Problem, source: Source, backend: str, gives_way: bool, steps: int) -> None:
         super().__init__(problem, source, backend, gives_way)
         self._left = steps
-        self._replays = {drawn: Replay([*problem.sde.owners, problem.sde.operator]) for drawn in (False, True)}
+        self._replays = {drawn: Replay(problem.sde.roots()) for drawn in (False, True)}
 
     def _stepper(self, segment: Segment) -> Stepper:
         y0, noise = self.problem.y0, self._given_noise(segment)
         events, plain = segment.events(y0.dtype, y0.device), super()._stepper(segment)
+        times = segment.events(self.problem.t0.dtype, y0.device).clock
         count = self.problem.scheme.states
         for replay in self._replays.values():
             replay.confirm()
 
         def whole(*inputs: Tensor) -> State:
-            *values, clock, index = inputs
-            place, times = self._place(Events(clock, index, events.stream)), clock[0].clone().unbind()
-            return self._step(place, 0, times.__getitem__, tuple(values[:count]), values[count:])
+            *values, clock, index, time = inputs
+            place = self._place(Events(clock, index, events.stream))
+            columns = dict(zip(CLOCK, time.clone().unbind(), strict=True))
+            state, given = tuple(values[:count]), values[count:]
+            return self._step(place, 0, columns.__getitem__, state, given, self.problem.sde.call)
 
-        def step(row: int, state: State) -> State:
+        def step(row: int, state: State, call: Caller) -> State:
             self._left -= 1
             replay = self._replays[self._draws and segment.fractions[row] == 1]
             if replay.refused or state[0].requires_grad:
-                return plain(row, state)
-            inputs = *state, *noise(row), events.clock[row : row + 1], events.index[row : row + 1]
+                return plain(row, state, call)
+            inputs = *state, *noise(row), events.clock[row : row + 1], events.index[row : row + 1], times[row]
             return replay(whole, inputs, self._left)
 
         return step

@@ -3,73 +3,64 @@
 Every solve records afresh, so a trace is never stale. Operations that do not involve the arguments just run, under
 autograd: their results, like parameters and Python numbers, become run-time inputs of the kernel. A function mode,
 unlike a dispatch mode, also sees `.numpy()`, `.item()` and `bool()`.
+
+The function always runs to its end. What a kernel could not do is noted as an obstacle, and never raised through it.
 """
 
 from __future__ import annotations
 
 import functools
-import re
+import sys
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ..equations.derivatives import along
+from .purity import MAX_BYTES, Snapshot
+from .reach import ATOMS, in_library
 from .rules import RULES
-from .symbols import Unfusable
+from .tape import Call, Operation, Recording, Ref, interned_tape
 
 _METADATA = {"shape", "size", "dim", "ndim", "ndimension", "numel", "nelement", "len", "dtype", "device", "layout"}
 _METADATA |= {"is_floating_point", "is_complex", "is_cuda", "is_cpu", "is_nested", "is_sparse", "is_tensor", "is_meta"}
 _FACTORIES = {"new_zeros", "new_ones", "new_full", "new_empty", "new_tensor"}
-_RANDOM = re.compile(
-    r"rand|dropout|rrelu|gumbel|standard_gamma|dirichlet|^(normal|uniform|bernoulli|poisson|multinomial)"
-)
-_VALUES = {"bool", "item", "int", "index", "tolist", "is_nonzero", "equal", "allclose", "repr", "format"}
 _INDEXING = {"getitem": (1,), "setitem": (1,), "index_select": (2, "index")}
 _SEQUENCES, _FLOATS, _INTEGERS = (tuple, list), (float, np.floating), (int, np.integer)
 _INDEX_ARRAYS = Tensor, np.ndarray, list, range, bool
+_LITERALS = *ATOMS, np.integer, type(...), torch.layout, torch.memory_format
 
-
-class Ref(NamedTuple):
-    """An argument: a traced "value", a constant "tensor", a "number", or a literal "slice" or "index"."""
-
-    kind: str
-    key: Any
-
-
-class Call(NamedTuple):
-    """`results` has the shape and dtype of each tensor returned. They are numbered on from the earlier values."""
-
-    name: str
-    args: tuple
-    kwargs: tuple
-    results: tuple[tuple[torch.Size, torch.dtype], ...]
-
-
-class Tape(NamedTuple):
-    """One function's calls. Its arguments are the first values."""
-
-    arguments: tuple[torch.Size, ...]
-    calls: tuple[Call, ...]
-    outputs: tuple[Ref, ...]
+_SILENT_WRITERS = {"batch_norm", "instance_norm", "numpy", "array"}
+"""Operations that write to their arguments, or let NumPy do so, though their names do not say it."""
 
 
 @functools.cache
 def _describe(func: Any) -> tuple[str, bool]:
     """An operation's name among the rules, and whether it writes to its first argument."""
     name = getattr(func, "__name__", repr(func))
-    if name in ("__get__", "__set__"):
-        return func.__self__.__name__ + "=" * (name == "__set__"), name == "__set__"
+    if name == "__get__":
+        return func.__self__.__name__, False
+    if name == "__set__":
+        return f"{func.__self__.__name__}=", True
     if name == "__float__":  # not the method float()
         return "item", False
+    if func is Tensor.where:  # whose arguments are in another order than torch.where's
+        return "if", False
     writes = name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
     if name in ("__iand__", "__ior__", "__ixor__", "__ipow__", "__idiv__"):
         name, writes = name[3:], True
-    name = name.strip("_").removeprefix("special_").removeprefix("linalg_")
-    return "if" if func is Tensor.where else name, writes
+    return name.strip("_").removeprefix("special_").removeprefix("linalg_"), writes
+
+
+@functools.cache
+def _may_draw(name: str) -> bool:
+    """Whether an operation may use a random generator: torch says that it does, or does not know it."""
+    packet = getattr(torch.ops.aten, name, None) if name.isidentifier() else None
+    if not isinstance(packet, torch._ops.OpOverloadPacket):
+        return name not in RULES or "dropout" in name
+    return any(torch.Tag.nondeterministic_seeded in getattr(packet, overload).tags for overload in packet.overloads())
 
 
 @functools.cache
@@ -78,42 +69,44 @@ def _value(number: int) -> Ref:
 
 
 def _storage(x: Tensor) -> int:
-    return x.untyped_storage().data_ptr()
+    while torch._C._functorch.is_functorch_wrapped_tensor(x):
+        x = torch._C._functorch.get_unwrapped(x)
+    return x.untyped_storage().data_ptr() if x.layout == torch.strided else id(x)
 
 
-class Recorder(TorchFunctionMode):
-    """Records several functions, which share `tensors` and `numbers`. It refuses before an offending operation runs."""
+def _place() -> str:
+    """The line of the user's code that is running."""
+    frame: Any = sys._getframe(1)
+    while frame.f_back and in_library(frame.f_globals.get("__name__")):
+        frame = frame.f_back
+        if frame.f_code is record.__code__:
+            return ""
+    return f" ({frame.f_code.co_filename}:{frame.f_lineno})"
 
-    def __init__(self) -> None:
+
+class _Recorder(TorchFunctionMode):
+    """Before anything that it cannot tell from a side effect, it has `snapshot` keep what may change."""
+
+    def __init__(self, arguments: Sequence[Tensor], snapshot: Snapshot, locate: bool) -> None:
         super().__init__()
+        self.arguments, self.snapshot, self.locate = arguments, snapshot, locate
+        self.calls: list[Call] = []
+        self.places: list[str] = []
+        self.operations: list[Operation] = []
+        self.obstacles: list[str] = []
         self.tensors: list[Tensor] = []
         self.numbers: list[float] = []
         self.outside: dict[int, Tensor] = {}  # tensors that no recorded operation made
-        self.plain: list[Any] = []  # the other arguments of all calls
-        self._tensor_refs: dict[int, Ref] = {}
         self._made: dict[int, Tensor] = {}  # holding them keeps their ids unique
-        self._refused: Unfusable | None = None
+        self._values = {id(x): _value(n) for n, x in enumerate(arguments)}
+        self._count = len(arguments)
+        self._tensor_refs: dict[int, Ref] = {}
+        self._stale: set[int] = set()
+        self._grad = torch.is_grad_enabled()
         self._merge_repeats = True
 
-    def record(self, function: Callable[..., Sequence[Tensor]], arguments: Sequence[Tensor]) -> Tape:
-        self._arguments, self._grad = arguments, torch.is_grad_enabled()
-        self._values = {id(x): _value(n) for n, x in enumerate(arguments)}
-        self._count, self._stale = len(arguments), set[int]()
-        self._calls: list[Call] = []
-        with self:
-            results = function(*arguments)
-        if self._refused:  # the user's code caught it
-            raise self._refused
-        outputs = self._encode(results, False)
-        return Tape(tuple(x.shape for x in arguments), tuple(self._calls), outputs)
-
-    def release(self) -> None:
-        """Free the intermediate tensors, after the last function."""
-        self._made.clear()
-
-    def _refuse(self, reason: str) -> Unfusable:
-        self._refused = Unfusable(reason)
-        return self._refused
+    def _refuse(self, reason: str) -> None:
+        self.obstacles.append(reason + _place())
 
     def _scan(self, items: Any) -> bool:
         """Whether any of these is traced. Notes the tensors that come from outside."""
@@ -121,7 +114,7 @@ class Recorder(TorchFunctionMode):
         for x in items:
             if isinstance(x, Tensor):
                 if id(x) in self._stale:
-                    raise self._refuse("it reads a view of a tensor that it has since written to")
+                    self._refuse("it reads a view of a tensor that it has since written to")
                 if id(x) in self._values:
                     traced = True
                 elif id(x) not in self._made:
@@ -130,128 +123,59 @@ class Recorder(TorchFunctionMode):
                         self._merge_repeats = False  # each repeat is owed its own gradient
             elif isinstance(x, _SEQUENCES):
                 traced |= self._scan(x)
-            else:
-                self.plain.append(x)
+            elif isinstance(x, slice):
+                traced |= self._scan((x.start, x.stop, x.step))
+            elif isinstance(x, torch.Generator):
+                self._refuse("it draws random numbers")
         return traced
 
-    def _encode(self, x: Any, numbers: bool) -> Any:
+    def encode(self, x: Any, numbers: bool) -> Any:
+        """An argument as the tape holds it. Floats become run-time inputs, and so do integers if `numbers`."""
         if isinstance(x, Tensor):
-            if id(x) in self._values and id(x) not in self._stale:
-                return self._values[id(x)]
-            if id(x) not in self._tensor_refs or id(x) in self._stale:
+            if id(x) in self._stale or (id(x) not in self._values and id(x) not in self._tensor_refs):
                 self._scan([x])
-                if x.layout != torch.strided or x.is_complex() or type(x) not in (Tensor, torch.nn.Parameter):
-                    raise self._refuse("it uses a sparse, complex or subclassed tensor")
-                repeated = tuple([stride == 0 and self._merge_repeats for stride in x.stride()])
-                self._tensor_refs[id(x)] = Ref("tensor", (len(self.tensors), x.shape, repeated, x.dtype == torch.bool))
-                self.tensors.append(x)
-            return self._tensor_refs[id(x)]
+            return self._values.get(id(x)) or self._tensor_refs.get(id(x)) or self._new_constant(x)
         if isinstance(x, _SEQUENCES):
-            return tuple([self._encode(item, numbers) for item in x])
+            return tuple([self.encode(item, numbers) for item in x])
         if isinstance(x, _FLOATS) or (numbers and isinstance(x, _INTEGERS) and type(x) is not bool):
             self.numbers.append(float(x))
             return Ref("number", len(self.numbers) - 1)
-        if isinstance(x, np.ndarray):
-            raise self._refuse("it mixes tensors with NumPy arrays")
-        return x
+        if isinstance(x, _LITERALS):
+            return x
+        self._refuse(f"it passes a {type(x).__name__} to an operation on t or y; use tensors and numbers")
+        return Ref("object", type(x).__name__)
+
+    def _new_constant(self, x: Tensor) -> Ref:
+        if x.layout != torch.strided or x.is_complex() or type(x) not in (Tensor, torch.nn.Parameter):
+            self._refuse("it uses a sparse, complex or subclassed tensor")
+            return Ref("object", type(x).__name__)
+        repeated = tuple([stride == 0 and self._merge_repeats for stride in x.stride()])
+        self._tensor_refs[id(x)] = ref = Ref("tensor", (len(self.tensors), x.shape, repeated, x.dtype == torch.bool))
+        self.tensors.append(x)
+        return ref
 
     def _encode_index(self, x: Any) -> Any:
-        """Indices shape the kernel, so their values are part of the record."""
+        """Constant indices shape the kernel, so their values are part of the record."""
         if isinstance(x, tuple):
             return tuple([self._encode_index(item) for item in x])
         if isinstance(x, slice):
             return Ref("slice", self._encode_index((x.start, x.stop, x.step)))
-        if isinstance(x, _INDEX_ARRAYS):
-            if self._scan([x]):
-                raise self._refuse("it indexes by a value that depends on t or y")
-            index = torch.as_tensor(x)
-            return Ref("index", (index.shape, index.dtype, tuple(index.flatten().tolist())))
-        return x
-
-    def _prepare_write(self, target: Tensor, traced: bool) -> None:
-        """Allow writing only to a tensor of the function's own, and keep what was recorded of it unchanged."""
-        storage = _storage(target)
-        if any(_storage(x) == storage for x in (*self._arguments, *self.outside.values())):
-            raise self._refuse("it changes its arguments, or a tensor from outside, in place")
-        aliases = {key for key, x in self._made.items() if x is not target and _storage(x) == storage}
-        if traced:
-            self._stale |= aliases
-        else:
-            self._stale |= aliases & self._values.keys()
-        for n, x in enumerate(self.tensors):
-            if _storage(x) == storage:
-                self.tensors[n] = x.clone()
-                self._tensor_refs.pop(id(x), None)
-
-    def _note(self, name: str, args: tuple, kwargs: tuple, result: Any) -> None:
-        described = []
-        for x in result if isinstance(result, _SEQUENCES) else (result,):
-            if not isinstance(x, Tensor):
-                raise self._refuse(f"it calls {name} in a way that returns no tensor")
-            described.append((x.shape, x.dtype))
-            self._made[id(x)], self._values[id(x)] = x, _value(self._count)
-            self._count += 1
-        self._calls.append(Call(name, args, kwargs, tuple(described)))
-
-    def _along(self, g: Callable[..., Tensor], t: Tensor, y: Tensor, v: Tensor) -> Tensor:
-        with self:
-            value = g(t, y)
-        result = torch.zeros_like(value)  # only the shapes matter in a recording
-        if self._scan([value]):
-            self._note("along", self._encode((value, y, v), False), (), result)
-        self._made[id(result)] = result
-        return result
-
-    def _constant(self, name: str, func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
-        result = func(*args, **kwargs)
-        if "empty" in name:
-            result.zero_()
-        for x in result if isinstance(result, _SEQUENCES) else [result]:
-            if isinstance(x, Tensor) and id(x) not in self.outside:
-                self._made[id(x)] = x
-        return result
-
-    def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
-        name, writes = _describe(func)
-        kwargs = kwargs or {}
-        if name in _METADATA:
-            return func(*args, **kwargs)
-        if func is along:
-            return self._along(*args)
-        if kwargs.get("out") is not None:
-            raise self._refuse(f"it calls {name} with out=")
-        if name not in RULES or "dropout" in name:
-            if "dropout" in name and not (kwargs.get("training", True) and kwargs.get("p", 0.5)):
-                return args[0]
-            if _RANDOM.search(name) or (writes and name in ("exponential", "cauchy", "log_normal", "geometric")):
-                raise self._refuse(f"it draws random numbers ({name})")
-        inputs = args[1:] if name in _FACTORIES else args[:1] if name in ("to", "type_as") else args
-        traced = self._scan((*inputs, *kwargs.values()) if kwargs else inputs)
-        writes = writes or kwargs.get("inplace", False)
-        if not traced:
-            if writes:
-                self._prepare_write(args[0], False)
-            return self._constant(name, func, args, kwargs)
-        if name not in RULES:
-            if name in _VALUES:
-                raise self._refuse("it turns t or y into a Python value, or branches on one; use torch.where")
-            raise self._refuse("it goes through NumPy" if name in ("numpy", "array") else f"{name} has no fused form")
-        if torch.is_grad_enabled() != self._grad:
-            raise self._refuse("it switches gradients on or off, or uses a custom autograd.Function")
-        call = self._encode_call(name, args, kwargs)
-        if writes:
-            self._prepare_write(args[0], True)
-        result = func(*args, **kwargs)
-        self._note(name, *call, args[0] if name == "setitem" else result)
-        return result
+        if not isinstance(x, _INDEX_ARRAYS):
+            return x
+        if self._scan([x]):
+            return self.encode(x, False)
+        index = torch.as_tensor(x)
+        return Ref("index", (index.shape, index.dtype, tuple(index.flatten().tolist())))
 
     def _encode_argument(self, name: str, place: int | str, x: Any) -> Any:
-        rule = RULES[name]
-        if place in rule.literal and isinstance(x, int | float) and rule.special(x):
-            return x
         if place in _INDEXING.get(name, ()):
             return self._encode_index(x)
-        return self._encode(x, rule.numbers is True or place in rule.numbers)
+        rule = RULES.get(name)
+        if rule is None:
+            return self.encode(x, False)
+        if place in rule.literal and isinstance(x, int | float) and rule.special(x):
+            return x
+        return self.encode(x, rule.numbers is True or place in rule.numbers)
 
     def _encode_call(self, name: str, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, tuple]:
         values = self._values
@@ -260,3 +184,115 @@ class Recorder(TorchFunctionMode):
             return placed, ()
         keys = [key for key in kwargs if key not in ("inplace", "out")]
         return placed, tuple([(key, self._encode_argument(name, key, kwargs[key])) for key in keys])
+
+    def _prepare_write(self, targets: Any, traced: bool) -> None:
+        """A function may write only to tensors of its own. What was recorded of those must stay as it was."""
+        for target in targets if isinstance(targets, _SEQUENCES) else [targets]:
+            if not isinstance(target, Tensor):
+                continue
+            storage = _storage(target)
+            if any(_storage(x) == storage for x in (*self.arguments, *self.outside.values())):
+                self._refuse("it changes its arguments, or a tensor from outside, in place; write to a clone")
+                self.snapshot.keep_contents(target)
+            aliases = {key for key, x in self._made.items() if x is not target and _storage(x) == storage}
+            self._stale |= aliases if traced else aliases & self._values.keys()
+            for n, x in enumerate(self.tensors):
+                if _storage(x) == storage:
+                    self.tensors[n] = x.clone()
+                    self._tensor_refs.pop(id(x), None)
+
+    def _prepare_side_effects(self, name: str, args: tuple, kwargs: dict[str, Any]) -> None:
+        if _may_draw(name):
+            self.snapshot.keep_generators(self.arguments[0].device)
+        if name in _SILENT_WRITERS:
+            for x in (*args, *kwargs.values()):
+                if id(x) not in self._values and isinstance(x, Tensor) and x.nbytes <= MAX_BYTES:
+                    self.snapshot.keep_contents(x)
+        if kwargs.get("out") is not None:
+            self._refuse(f"it calls {name} with out=")
+            self._prepare_write(kwargs["out"], True)
+
+    def _note(self, name: str, func: Any, encoded: tuple[tuple, tuple], result: Any) -> None:
+        described = []
+        for x in result if isinstance(result, _SEQUENCES) else (result,):
+            if isinstance(x, Tensor):
+                described.append((x.shape, x.dtype))
+                self._made[id(x)], self._values[id(x)] = x, _value(self._count)
+                self._count += 1
+        self.calls.append(Call(name, *encoded, tuple(described), func, result if type(result) is bool else None))
+        if self.locate:
+            self.places.append(_place())
+
+    def _along(self, func: Any, g: Callable[..., Tensor], t: Tensor, y: Tensor, v: Tensor) -> Tensor:
+        """The derivative of g in a direction, as one call."""
+        with self:
+            value = g(t, y)
+        result = torch.zeros_like(value)  # only the shapes matter in a recording
+        if self._scan([value]):
+            self.operations.append(Operation(func, (value, y, v), {}, result, len(self.calls)))
+            self._note("along", func, (self.encode((value, y, v), False), ()), result)
+        self._made[id(result)] = result
+        return result
+
+    def _constant(self, name: str, func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
+        result = func(*args, **kwargs)
+        if "empty" in name:  # so that two recordings agree
+            result.zero_()
+        for x in result if isinstance(result, _SEQUENCES) else [result]:
+            if isinstance(x, Tensor) and id(x) not in self.outside:
+                self._made[id(x)] = x
+        self.operations.append(Operation(func, args, kwargs, result, None))
+        return result
+
+    def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
+        name, writes = _describe(func)
+        kwargs = kwargs or {}
+        if name in _METADATA:
+            return func(*args, **kwargs)
+        if name == "along":
+            return self._along(func, *args)
+        if "dropout" in name and not (kwargs.get("training", True) and kwargs.get("p", 0.5)):
+            return args[0]
+        inputs = args[1:] if name in _FACTORIES else args[:1] if name in ("to", "type_as") else args
+        traced = self._scan((*inputs, *kwargs.values()) if kwargs else inputs)
+        self._prepare_side_effects(name, args, kwargs)
+        writes = writes or kwargs.get("inplace", False)
+        target = args[0] if args else next(iter(kwargs.values()), None)
+        if not traced:
+            if writes:
+                self._prepare_write(target, False)
+            return self._constant(name, func, args, kwargs)
+        if torch.is_grad_enabled() != self._grad:
+            self._refuse("it switches gradients on or off, or uses a custom autograd.Function")
+        encoded = self._encode_call(name, args, kwargs)
+        if writes:
+            self._prepare_write(target, True)
+        try:
+            result = func(*args, **kwargs)
+        except Exception:  # the function may catch it, which is a branch on t or y
+            self._refuse(f"its call of {name} raised an error")
+            raise
+        self.operations.append(Operation(func, args, kwargs, result, len(self.calls)))
+        self._note(name, func, encoded, target if name == "setitem" else result)
+        return result
+
+
+def record(
+    function: Callable[..., Sequence[Tensor]], arguments: Sequence[Tensor], snapshot: Snapshot, locate: bool = False
+) -> Recording:
+    """Call a function, and write down what it does. `snapshot` can then undo it. With `locate`, note each line."""
+    recorder = _Recorder(arguments, snapshot, locate)
+    with recorder:
+        results = function(*arguments)
+    outputs = recorder.encode(results, False)
+    return Recording(
+        interned_tape(tuple([x.shape for x in arguments]), tuple(recorder.calls), outputs),
+        recorder.tensors,
+        recorder.numbers,
+        arguments,
+        results,
+        recorder.operations,
+        list(recorder.outside.values()),
+        recorder.obstacles,
+        recorder.places,
+    )

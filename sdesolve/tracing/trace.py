@@ -1,68 +1,128 @@
-"""An SDE's functions as graphs, with the values that the graphs' inputs have right now."""
+"""Records a function, and makes sure that this one call speaks for every call: a kernel freezes all else."""
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+import contextlib
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
+import torch
 from torch import Tensor
 
-from sdekernels import DTYPES, Node
+from .purity import Snapshot, same_values
+from .record import record
+from .symbols import Unfusable
+from .tape import Recording, Tape
 
-from .record import Tape
-from .repeatable import Functions, Recording, record
-from .symbols import Context, Unfusable
-from .translate import translate
+Function = Callable[..., Sequence[Tensor]]
 
-
-@dataclass(frozen=True, eq=False)
-class Graphs:
-    """Each function's outputs, over the slots "argument0" (t), "argument1" (y) and so on."""
-
-    outputs: Mapping[str, Sequence[Node]]
-    context: Context
+_stance = threading.RLock()
+_confirmed: weakref.WeakSet[Tape] = weakref.WeakSet()
+"""Tapes that a second recording, at another point, has matched."""
 
 
-class Trace(NamedTuple):
-    graphs: Graphs
-    recording: Recording
+@contextlib.contextmanager
+def _uncompiled() -> Iterator[None]:
+    """Run the user's `torch.compile`d parts as plain torch. The switch is global, so threads take turns at it."""
+    if "torch._dynamo" not in sys.modules or not _stance.acquire(timeout=1):
+        yield
+        return
+    try:
+        with torch.compiler.set_stance("force_eager"):
+            yield
+    finally:
+        _stance.release()
 
 
-@functools.lru_cache(128)
-def _graphs(tapes: tuple[tuple[str, Tape], ...], dtype: str, matrix: bool) -> Graphs | str:
-    """The graphs, or why there are none."""
-    state = tapes[0][1].arguments[1]
-    reasons = []
-    for guess in (True, False):
-        context = Context(state[0], dtype, guess)
-        outputs = {}
-        try:
-            for name, tape in tapes:
-                plain = [not (result == "area" or (matrix and result == "g")) for result in name.split("_and_")]
-                outputs[name] = translate(context, tape, state, [True, True] if name == "g_dg" else plain)
-        except Unfusable as reason:
-            reasons.append(str(reason))
-        else:
-            return Graphs(outputs, context)
-    return reasons[0]
+def snapshot_for_trial(roots: Sequence[Any], device: torch.device) -> Snapshot:
+    """A snapshot that can undo calls which are not the solve's own. Raises `Unfusable` if there is none."""
+    snapshot = Snapshot(roots, glance=True)
+    if snapshot.lasting:
+        raise Unfusable(snapshot.lasting)
+    if snapshot.opaque:  # what such code does is not announced to the recorder
+        snapshot.keep_torch_state(device)
+    return snapshot
+
+
+def trial(function: Function, arguments: Sequence[Tensor], snapshot: Snapshot, locate: bool = False) -> Recording:
+    """Record a call, and leave no trace of it. A side effect is an obstacle. Raises `Unfusable` if the call raises."""
+    try:
+        with _uncompiled():
+            recording = record(function, arguments, snapshot, locate)
+    except BaseException as error:
+        snapshot.undo()
+        if not isinstance(error, Exception):
+            raise
+        # If the fault is the function's own, the next tier meets it again and lets it through.
+        raise Unfusable(f"recording it raised {type(error).__name__}: {error}") from error
+    if change := snapshot.change():
+        recording.obstacles.append(change)
+    if recording.obstacles:
+        snapshot.undo()
+    return recording
+
+
+def moved(y: Tensor) -> Tensor:
+    """Another state, different in every element. It keeps each sign, and so the domain of most functions."""
+    index = torch.arange(y.numel(), device=y.device).view(y.shape)
+    shift = ((index * 0.6180339887).frac() * 0.04 + 0.01).to(y.dtype)
+    return torch.where(y == 0, shift, y.detach() * (1 - shift))
+
+
+def _difference(first: Recording, second: Recording) -> str | None:
+    """Why two recordings, at different arguments, are not of one function of those arguments."""
+    memory = [[(x.data_ptr(), x.shape) for x in recording.outside] for recording in (first, second)]
+    if memory[0] != memory[1]:
+        return (
+            "it makes a tensor out of the tracer's sight, as Variable, torch.Tensor, as_subclass and NumPy do; "
+            "use the tensor itself, or torch.tensor"
+        )
+    same_constants = repr(first.numbers) == repr(second.numbers) and all(
+        map(same_values, first.tensors, second.tensors)
+    )
+    if first.tape is not second.tape or not same_constants:
+        return "two calls did different things"
+    return None
 
 
 def trace(
-    functions: Functions,
-    owners: Sequence[Any],
-    y: Tensor,
-    matrix: bool,
-) -> Trace:
-    """Trace each function on its example arguments. Raises `Unfusable`."""
+    function: Function,
+    arguments: Sequence[Tensor],
+    snapshot: Snapshot,
+    later: Callable[[], Tensor],
+    locate: bool = False,
+) -> Recording:
+    """A recording of `function(t, y, ...)`, whose obstacles are empty only if it is shown to be pure.
+
+    A new tape is recorded again, at the time that `later` gives and another state. So is one that uses a tensor which
+    the function cannot reach, which may be made from t or y in some hidden way. Raises `Unfusable` as `trial` does.
+    """
+    recording = trial(function, arguments, snapshot, locate)
+    if snapshot.opaque:
+        recording.obstacles.append(snapshot.opaque)
+    if recording.obstacles or (recording.tape in _confirmed and all(map(snapshot.holds, recording.outside))):
+        return recording
+    if torch._C._are_functorch_transforms_active():  # values cannot be compared, and nothing is fused
+        return recording
+    if not snapshot.whole:
+        snapshot.complete()
+    _, y, *rest = arguments
+    if any(not call.results for call in recording.tape.calls):  # its Python code sees values, and may follow them
+        elsewhere = [x.clone() for x in arguments]
+    else:
+        elsewhere = [later(), moved(y), *(x.clone() for x in rest)]
     try:
-        recording = record(functions, owners)
-    except Unfusable:
-        raise
-    except Exception as error:  # if the fault is the function's own, the next tier meets it again and lets it through
-        raise Unfusable(f"recording it raised {type(error).__name__}: {error}") from error
-    graphs = _graphs(recording.tapes, DTYPES[y.dtype], matrix)
-    if isinstance(graphs, str):
-        raise Unfusable(graphs)
-    return Trace(graphs, recording)
+        second = trial(function, elsewhere, snapshot)
+    except Unfusable as reason:
+        recording.obstacles.append(str(reason))
+        return recording
+    recording.obstacles += second.obstacles
+    if difference := _difference(recording, second):
+        recording.obstacles.append(difference)
+    if not recording.obstacles:
+        _confirmed.add(recording.tape)
+        snapshot.found_pure()
+    return recording

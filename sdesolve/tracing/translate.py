@@ -11,9 +11,9 @@ from torch import Tensor
 
 from sdekernels import DTYPES, Node, slot, widen
 
-from .record import Call, Ref, Tape
 from .rules import RULES
 from .symbols import Constant, Context, Symbol, Unfusable, own_shape
+from .tape import Call, Ref, Tape
 
 
 def _decode(x: Any, values: Sequence[Symbol | None], dtype: str) -> Any:

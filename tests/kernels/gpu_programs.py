@@ -9,23 +9,26 @@ from benchmarks.workloads import LORENZ, MLP, OTHERS
 from sdekernels.gpu.kernel import Kernel
 from sdekernels.programs import tree, walk
 from sdekernels.programs.layout import Runs
-from sdesolve.integrate.driver import Solve
+from sdesolve.integrate.problem import Problem
 from sdesolve.integrate.request import Request
+from sdesolve.integrate.sources import source_for
+from sdesolve.tiers.choice import choose
 
 
-def solve(sde, y0, **options):
-    return Solve(Request(sde, y0, [0, 1], **{"method": "euler"} | options))
+def tier(sde, y0, **options):
+    problem = Problem(Request(sde, y0, [0, 1], **{"method": "euler"} | options))
+    return choose(problem, source_for(problem))[0]
 
 
 def trajectories(sde, y0, noise="drawn", **options):
-    trajectory = solve(sde, y0, **options).tier.trajectory
+    trajectory = tier(sde, y0, **options).trajectory
     variant = trajectory.variant("triton", len(y0), "one", noise)
     return [trajectory.build("triton", variant), trajectory.build("triton", variant, ("shared",))]
 
 
 def fields():
     for dtype, runs in ((torch.float32, Runs(4, False, True)), (torch.float64, Runs(4, False, False))):
-        step = solve(LORENZ.sde("cpu"), torch.ones(2, 3, dtype=dtype), tier="step").tier._plan(True).stages[-1][1]
+        step = tier(LORENZ.sde("cpu"), torch.ones(2, 3, dtype=dtype), tier="step")._plan(True)[1][-1][1]
         for kernel in (step, step._pullback((True, True, True))[0]):
             yield kernel.build("triton", ("full", "shared", "member")[: len(kernel.reads)], "one", runs)
         for parts in (1, 2):

@@ -50,7 +50,7 @@ def test_a_solve_that_ends_inside_a_step_looks_no_further():
 def test_rounding_adds_no_sliver_of_a_step(ts, dt, steps):
     calls = []
     sdeint(SDE(lambda t, y: calls.append(t) or y, lambda t, y: 1), torch.ones(1), ts, dt=dt, method="euler")
-    assert len(calls) == steps + (steps >= 64)  # a long solve first records one call
+    assert len(calls) == steps
 
 
 def test_long_solves_and_tiny_intervals_need_no_recursion():

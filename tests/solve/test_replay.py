@@ -14,8 +14,7 @@ import torch
 from torch import nn
 
 import sdesolve
-from sdesolve.tracing.picture import Picture, Unreplayable
-from sdesolve.tracing.watch import Watch
+from sdesolve.tiers.capture import Unreplayable, frozen_state, watched_call
 from tests.support import assert_close
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
@@ -33,7 +32,7 @@ class Slotted:
     __slots__ = ("rate",)
 
 
-def test_a_picture_changes_with_whatever_a_function_can_read_and_with_nothing_else(monkeypatch):
+def test_the_frozen_state_changes_with_whatever_a_function_can_read_and_with_nothing_else(monkeypatch):
     net, settings, slotted = nn.Sequential(nn.Linear(2, 2), nn.Dropout(0)), Settings(), Slotted()
     table, generator, module = {"a": [np.ones(2)]}, np.random.default_rng(0), types.ModuleType("constants")
     scale, module.rate, slotted.rate = torch.ones(()), 1, 1
@@ -53,20 +52,17 @@ def test_a_picture_changes_with_whatever_a_function_can_read_and_with_nothing_el
         generator.random,
     ]
     f(torch.ones(2))
-    before = Picture([f])
+    before = frozen_state([f])
     f(torch.ones(2))
-    assert Picture([f]).marks == before.marks
+    assert before.change() is None
     for n, change in enumerate(changes):
-        before = Picture([f])
-        assert Picture([f]).marks == before.marks
+        before = frozen_state([f])
+        assert before.change() is None
         change()
-        assert Picture([f]).marks != before.marks, n
-    before = Picture([f])
-    with torch.no_grad():
-        assert Picture([f]).marks != before.marks
-    for unbounded in (itertools.count(), list(range(10**6)), np.zeros(10**6)):
+        assert before.change(), n
+    for unbounded in (itertools.count(), [[] for _ in range(300_000)], np.zeros(10**7)):
         with pytest.raises(Unreplayable):
-            Picture([unbounded])
+            frozen_state([unbounded])
 
 
 def faults(device):
@@ -87,8 +83,7 @@ def faults(device):
 @pytest.mark.parametrize("name", faults("cpu"))
 def test_the_watch_finds_what_a_graph_would_freeze(name):
     f, reason = faults("cpu")[name]
-    watch = Watch(torch.device("cpu"), Picture([f]).storages)
-    watch.run(lambda: f(torch.zeros(()), torch.ones(3)))
+    _, watch = watched_call(lambda: f(torch.zeros(()), torch.ones(3)), [f], torch.device("cpu"))
     assert reason in watch.fault
 
 
@@ -196,8 +191,8 @@ def more_faults():
         return y
 
     return faults("cuda") | {
-        "counter": (counting, "changes Python state"),
-        "clock": (lambda t, y: y + 0 * (y * time.perf_counter()), "different things"),
+        "counter": (counting, "changes 'count'"),
+        "clock": (lambda t, y: y + 0 * (y * time.perf_counter()), "clock"),
         "list": (lambda t, y: y * y.new_tensor([1.0]), "host"),
         "tolist": (lambda t, y: y * t.tolist(), "host"),
         "synchronize": (synchronising, "capturing it raised"),

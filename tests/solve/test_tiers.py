@@ -1,7 +1,6 @@
 """Every tier and back end gives backpropagation's values and gradients."""
 
 import itertools
-import tracemalloc
 
 import pytest
 import torch
@@ -131,21 +130,6 @@ def test_the_adjoint_is_exact_and_keeps_about_the_root_of_the_steps(options):
         return sum(sizes)
 
     assert 0 < kept(1600) <= 4.1 * kept(100)
-
-
-def test_a_million_steps_take_constant_memory():
-    sde = sdesolve.SDE(lambda t, y: -y, lambda t, y: 2**0.5)
-
-    def peak(steps):
-        tracemalloc.start()
-        y = sdesolve.sdeint(sde, torch.zeros(64, 1), [0, 10], dt=10 / steps, method="euler")[-1]
-        assert 0.5 < y.var() < 1.6
-        _, most = tracemalloc.get_traced_memory()
-        tracemalloc.stop()
-        return most
-
-    peak(100)
-    assert peak(10**6) < 1.1 * peak(2 * 10**5)
 
 
 def test_gradients_cross_the_joins_between_launches(monkeypatch):

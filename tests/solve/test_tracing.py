@@ -13,8 +13,9 @@ from torch.nn import functional as F
 import sdesolve
 from sdekernels.ir.evaluate import evaluator
 from sdekernels.runtime import backends
+from sdesolve.tracing.graphs import graphs_of
 from sdesolve.tracing.symbols import Unfusable
-from sdesolve.tracing.trace import trace
+from sdesolve.tracing.trace import snapshot_for_trial, trace
 from sdesolve.tracing.translate import pack
 from tests.support import BACKENDS, assert_close, assert_like_torch, device_of
 
@@ -102,12 +103,13 @@ class Parameters(nn.Module):
 
 def from_graph(function, t, y):
     """A function's value, computed from its traced graph."""
-    graphs, recording = trace({"f": (lambda t, y: (function(t, y),), (t, y))}, [], y, False)
-    shared, own = pack(graphs.context, recording.tensors, y)
+    recording = trace(lambda t, y: (function(t, y),), (t, y), snapshot_for_trial([function], y.device), t.clone)
+    graphs, tensors, numbers = graphs_of({"f": recording}, backends.DTYPES[y.dtype], False)
+    shared, own = pack(graphs.context, tensors, y)
     inputs = {
         "argument0": t[None],
         "argument1": y,
-        "numbers": y.new_tensor(recording.numbers),
+        "numbers": y.new_tensor(numbers),
         "shared": shared,
         "own": own,
     }
@@ -201,9 +203,10 @@ UNFUSABLE = [
     (lambda t, y: y * y.max(1, True).indices, "position"),
     (nn.Sequential(nn.Dropout(0.5)), "random"),
     (lambda t, y: y + torch.randn(9), "random"),
-    (lambda t, y: y * random.random(), "different things"),
-    (lambda t, y: y * torch.tensor(np.random.rand(9), dtype=y.dtype), "different things"),
-    (lambda t, y: y * torch.from_numpy(np.random.rand(9).astype("f")), "out of the tracer's sight"),
+    (lambda t, y: y * random.random(), "random"),
+    (lambda t, y: y * torch.tensor(np.random.rand(9), dtype=y.dtype), "random"),
+    (lambda t, y: y * torch.from_numpy(np.random.rand(9).astype("f")), "random"),
+    (lambda t, y: y * torch.from_numpy(np.ones(9, "f")), "out of the tracer's sight"),
     (lambda t, y: torch.from_numpy(np.sin(y.detach().numpy())), "NumPy"),
     (lambda t, y: y * BUFFER.add_(0), "in place"),
     (lambda t, y: CALLS.append(1) or y, "CALLS"),
@@ -219,10 +222,8 @@ def test_what_cannot_fuse_exactly_takes_the_next_tier_and_says_why(f, reason):
     y0, results = torch.randn(9, 9), []
     how = sdesolve.explain(sde, y0, [0, 0.1], method="euler")
     assert how.tier == "step" and reason in how.reason
-    if "different" in reason or "sight" in reason:
-        return
     for backend in ("auto", "torch"):
-        torch.manual_seed(0)
+        torch.manual_seed(0), random.seed(0), np.random.seed(0)
         results.append(sdesolve.sdeint(sde, y0, [0, 0.1], method="euler", backend=backend))
     assert_close(*results)
 
@@ -245,7 +246,7 @@ def test_an_expanded_leaf_gets_a_gradient_for_each_member():
     assert_like_torch(sde, torch.rand(4, 3), [0, 0.1], [rate], tier="trajectory")
 
 
-def test_a_recording_refuses_before_it_changes_anything():
+def test_a_refused_recording_leaves_nothing_changed():
     norm, y = nn.BatchNorm1d(2), torch.randn(5, 2)
     with pytest.raises(Unfusable):
         from_graph(lambda t, y: norm(y), torch.zeros(()), y)

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import random
 from collections.abc import Callable, Collection
 from typing import Any, TypeVar
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -17,12 +15,6 @@ Result = TypeVar("Result")
 _aten = torch.ops.aten
 _COPIES = _aten._to_copy, _aten.to, _aten.copy_
 _INDEXING = _aten.index, _aten.index_put, _aten.index_put_
-
-
-def _generators(device: torch.device) -> tuple:
-    on_device = torch.cuda.default_generators[device.index].get_offset() if device.type == "cuda" else None
-    numpy = np.random.get_state()
-    return on_device, torch.get_rng_state().numpy().tobytes(), random.getstate(), numpy[1].tobytes(), numpy[2:]  # type: ignore[index]
 
 
 def _described(x: Any) -> Any:
@@ -57,14 +49,6 @@ class Watch(TorchDispatchMode):
                 return function()
         finally:
             torch.clear_autocast_cache()
-
-    def run(self, function: Callable[[], Result]) -> Result:
-        """`record`, and see that no global random generator moves. This cannot be asked during a capture."""
-        before = _generators(self.device)
-        result = self.record(function)
-        if _generators(self.device) != before:
-            self.fault = self.fault or "it draws random numbers"
-        return result
 
     def _fault(self, func: Any, args: tuple, kwargs: dict[str, Any], inputs: list[Any], result: Any) -> str | None:
         if not isinstance(func, torch._ops.OpOverload):

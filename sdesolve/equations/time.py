@@ -1,0 +1,50 @@
+"""Time in float64, beside a state in single precision."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import handle_torch_function, has_torch_function_unary
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+_CONVERSIONS = {Tensor.double, Tensor.to, Tensor.type, Tensor.type_as}
+
+
+class WideTime(Tensor):
+    """A float64 time that is rounded only where it meets an array of float32.
+
+    Arithmetic on it alone, such as `cos(w * (t - t0))`, keeps every digit. But `cat([t.expand(n, 1), y], 1)` is
+    float32, as the network that follows needs.
+    """
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        with torch._C.DisableTorchFunctionSubclass():
+            if func in _CONVERSIONS:
+                return func(args[0].as_subclass(Tensor), *args[1:], **kwargs)
+            if any(_is_narrow_array(x) for x in tree_leaves((args, kwargs))):
+                in_place = getattr(func, "__name__", "").endswith("_") and not func.__name__.endswith("__")
+                first = 1 if in_place or func is Tensor.__setitem__ else 0
+                rest, kwargs = tree_map_only(cls, Tensor.float, (args[first:], kwargs))
+                return func(*args[:first], *rest, **kwargs)
+            return tree_map_only(Tensor, _kept_wide, func(*args, **kwargs))
+
+
+def _is_narrow_array(x: Any) -> bool:
+    return isinstance(x, Tensor) and x.dim() > 0 and x.is_floating_point() and x.itemsize < 8
+
+
+def _kept_wide(x: Tensor) -> Tensor:
+    return x.as_subclass(WideTime) if type(x) is Tensor and x.dtype == torch.float64 else x
+
+
+def wide_time(t: Tensor) -> Tensor:
+    """A float64 tensor as a `WideTime`. The tracer sees this as one operation."""
+    if isinstance(t, WideTime):
+        return t
+    if has_torch_function_unary(t):
+        return handle_torch_function(wide_time, (t,), t)
+    return t.as_subclass(WideTime)

@@ -1,0 +1,92 @@
+"""How a recorded g depends on the state, shown by its operations and never by its values."""
+
+from __future__ import annotations
+
+import enum
+import functools
+
+import torch
+
+from sdekernels import reads
+
+from .graphs import graphs_of
+from .symbols import Unfusable
+from .tape import Call, Recording, Tape, refs
+
+_POINTWISE_SPELLINGS = {"radd", "rsub", "rmul", "rdiv", "rtruediv", "truediv", "rpow", "if", "where", "invert"}
+_POINTWISE_SPELLINGS |= {"and", "or", "to", "type_as", "float", "double", "contiguous", "detach", "logsigmoid"}
+_POINTWISE_SPELLINGS |= {"softplus", "softsign", "gelu", "elu", "leaky_relu", "mish", "expand", "expand_as"}
+_RESHAPES = {"view", "view_as", "reshape", "reshape_as", "flatten", "unflatten", "squeeze", "unsqueeze"}
+_SHAPE_ONLY = {"zeros_like", "ones_like", "empty_like", "full_like"}
+_LEAVE_AUTOGRAD = {"numpy", "array", "tolist", "item", "detach", "data"}
+
+
+class Dependence(enum.StrEnum):
+    NONE = "none"
+    ELEMENTWISE = "elementwise"  # g_i depends on y_i alone
+    COUPLED = "coupled"
+    SOME = "some"  # g depends on y, through operations that are not followed element by element
+    UNKNOWN = "unknown"  # another call might do other operations
+
+
+@functools.cache
+def _is_pointwise(name: str) -> bool:
+    packet = getattr(torch.ops.aten, name, None) if name.isidentifier() else None
+    if name in _POINTWISE_SPELLINGS or not isinstance(packet, torch._ops.OpOverloadPacket):
+        return name in _POINTWISE_SPELLINGS
+    tagged = [torch.Tag.pointwise in getattr(packet, overload).tags for overload in packet.overloads()]
+    return any(tagged) and name not in ("max", "min")  # which also reduce
+
+
+def _inputs(call: Call) -> list[int]:
+    """The traced values whose contents a call uses."""
+    args = call.args[1:] if call.name in _SHAPE_ONLY else call.args
+    args = args[:1] if call.name in ("to", "type_as", "expand_as", "view_as", "reshape_as") else args
+    return [ref.key for ref in refs((args, call.kwargs), "value")]
+
+
+@functools.lru_cache(256)
+def _flow(tape: Tape) -> tuple[Dependence, bool]:
+    """The dependence of a tape's last output on y, tensor by tensor, and whether y ever leaves autograd."""
+    shapes = list(tape.arguments)
+    found = [Dependence.ELEMENTWISE if n == 1 else Dependence.NONE for n in range(len(shapes))]
+    leaves_autograd = False
+    for call in tape.calls:
+        used = [n for n in _inputs(call) if found[n] != Dependence.NONE]
+        leaves_autograd |= bool(used) and call.name in _LEAVE_AUTOGRAD
+        for shape, _ in call.results:
+            if call.name in _RESHAPES:
+                in_order = all(shapes[n].numel() == shape.numel() for n in used)
+            else:
+                in_order = _is_pointwise(call.name) and all(shapes[n] == shape for n in used)
+            elementwise = in_order and all(found[n] == Dependence.ELEMENTWISE for n in used)
+            shapes.append(shape)
+            found.append(Dependence.NONE if not used else Dependence.ELEMENTWISE if elementwise else Dependence.SOME)
+    output = tape.outputs[-1]
+    return found[output.key] if output.kind == "value" else Dependence.NONE, leaves_autograd
+
+
+def hides_derivative(recording: Recording) -> bool:
+    """Whether the state leaves autograd on its way through g, so that autograd's derivative of g is not g's."""
+    return _flow(recording.tape)[1]
+
+
+@functools.lru_cache(256)
+def _from_graph(g: object) -> Dependence:
+    sources = reads(g, "argument1")  # type: ignore[arg-type]
+    if not any(sources):
+        return Dependence.NONE
+    return Dependence.ELEMENTWISE if all(x <= {i} for i, x in enumerate(sources)) else Dependence.COUPLED
+
+
+def shown_dependence(name: str, recording: Recording, dtype: str | None, matrix: bool) -> Dependence:
+    """What holds at every time and state, for the recording of "g" or "f_and_g". `dtype` is the graph's, if any."""
+    if recording.obstacles or any(not call.results for call in recording.tape.calls):
+        return Dependence.UNKNOWN
+    found = _flow(recording.tape)[0]
+    if found != Dependence.SOME or dtype is None:
+        return found
+    try:
+        return _from_graph(graphs_of({name: recording}, dtype, matrix)[0].outputs[name][-1])
+    except Unfusable:
+        return found

@@ -1,0 +1,104 @@
+"""The recordings of an SDE's functions, joined into graphs that share their inputs."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from torch import Tensor
+
+from sdekernels import Node
+
+from .rules import RULES
+from .symbols import Context, Unfusable
+from .tape import Recording, Ref, Tape, replaced
+from .translate import translate
+
+
+@dataclass(frozen=True, eq=False)
+class Graphs:
+    """Each function's outputs, over the slots "argument0" (t), "argument1" (y) and so on."""
+
+    outputs: Mapping[str, Sequence[Node]]
+    context: Context
+
+
+class _Part(NamedTuple):
+    """One function's tape, and where its tensors and its first number lie among those of all functions."""
+
+    name: str
+    tape: Tape
+    tensors: tuple[int, ...]
+    first_number: int
+
+    def renumbered(self) -> Tape:
+        def renumber(ref: Ref) -> Ref:
+            if ref.kind == "tensor":
+                return Ref("tensor", (self.tensors[ref.key[0]], *ref.key[1:]))
+            return Ref("number", self.first_number + ref.key) if ref.kind == "number" else ref
+
+        calls = [
+            call._replace(args=replaced(call.args, renumber), kwargs=replaced(call.kwargs, renumber))
+            for call in self.tape.calls
+        ]
+        return Tape(self.tape.arguments, tuple(calls), replaced(self.tape.outputs, renumber))
+
+
+def _like_state(name: str, matrix: bool) -> list[bool]:
+    """Which of a function's results broadcast to the state's shape."""
+    if name == "g_dg":
+        return [True, True]
+    return [not (result == "area" or (matrix and result == "g")) for result in name.split("_and_")]
+
+
+def _require_rules(tape: Tape) -> None:
+    for call in tape.calls:
+        if call.name in ("numpy", "array"):
+            raise Unfusable("it goes through NumPy")
+        if not call.results:
+            raise Unfusable("it turns t or y into a Python value, or branches on one; use torch.where")
+        if call.name not in RULES:
+            raise Unfusable(f"{call.name} has no fused form")
+
+
+@functools.lru_cache(128)
+def _graphs(parts: tuple[_Part, ...], dtype: str, matrix: bool) -> Graphs | Unfusable:
+    """The graphs, or why there are none."""
+    state = parts[0].tape.arguments[1]
+    reasons = []
+    for guess in (True, False):
+        context = Context(state[0], dtype, guess)
+        outputs = {}
+        try:
+            for part in parts:
+                _require_rules(part.tape)
+                outputs[part.name] = translate(context, part.renumbered(), state, _like_state(part.name, matrix))
+        except Unfusable as reason:
+            reasons.append(reason.with_traceback(None))
+        else:
+            return Graphs(outputs, context)
+    return reasons[0]
+
+
+def graphs_of(
+    recordings: Mapping[str, Recording], dtype: str, matrix: bool
+) -> tuple[Graphs, list[Tensor], list[float]]:
+    """The graphs, with the tensors and the numbers that their inputs hold right now. Raises `Unfusable`."""
+    places: dict[int, int] = {}
+    tensors: list[Tensor] = []
+    numbers: list[float] = []
+    parts = []
+    for name, recording in recordings.items():
+        if recording.obstacles:
+            raise Unfusable(recording.obstacles[0])
+        for x in recording.tensors:
+            if places.setdefault(id(x), len(tensors)) == len(tensors):
+                tensors.append(x)
+        parts.append(_Part(name, recording.tape, tuple([places[id(x)] for x in recording.tensors]), len(numbers)))
+        numbers += recording.numbers
+    graphs = _graphs(tuple(parts), dtype, matrix)
+    if isinstance(graphs, Unfusable):
+        raise Unfusable(*graphs.args)
+    return graphs, tensors, numbers

@@ -1,0 +1,319 @@
+"""The Python objects that some functions can reach, nearest first, sorted by the kind of state that they hold.
+
+The walk follows closures, containers and whatever the code that it meets may look up by name: globals, and the
+attributes of modules, classes and instances. So a data set that lies beside the drift, unnamed, costs nothing.
+Library code is not read. Its objects are followed whole instead.
+"""
+
+from __future__ import annotations
+
+import array
+import builtins
+import collections
+import datetime
+import dis
+import functools
+import gc
+import os
+import queue
+import random
+import secrets
+import sys
+import threading
+import time
+import types
+import uuid
+import weakref
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+MAX_OBJECTS = 200_000
+"""Functions that reach more objects than this, numbers and strings apart, are not looked into."""
+
+ATOMS = frozenset(
+    {type(None), bool, int, float, complex, str, bytes, range, torch.dtype, torch.device, torch.Size}
+    | {np.bool_, np.int64, np.float32, np.float64}
+)
+
+_LONG = 4096
+"""Containers and arrays with more items than this are left for last."""
+
+_LIBRARIES = {*sys.stdlib_module_names, "numpy", "numba", "torch", "triton", "sdesolve", "sdekernels"}
+
+_MACHINERY = ("torch._", "triton.", "numba.", "logging", "_thread", "threading", "abc", "_abc", "typing")
+"""Modules whose objects change as they work, without changing any result."""
+
+_PASSIVE_BASES = {"builtins", "abc", "typing", "torch.nn.modules.module", "sdesolve.equations.sde"}
+"""Modules whose classes do not touch the attributes that a subclass adds."""
+
+_MODULE_FIELDS = frozenset(vars(nn.Module()))
+_MODULE_TABLES = "_modules", "_parameters", "_buffers"
+_MODULE_HOOKS = "_forward_hooks", "_forward_pre_hooks"
+
+_UNNAMED_LOOKUPS = frozenset(
+    {"getattr", "vars", "__dict__", "attrgetter", "methodcaller", "functional_call", "train", "eval", *_MODULE_TABLES}
+    | {prefix + name for prefix in ("", "named_") for name in ("children", "modules", "parameters", "buffers")}
+)
+"""Code that uses one of these may reach any attribute."""
+
+_OUTSIDE_WORLD = {
+    id(source): source
+    for source in (
+        *(getattr(time, clock + unit) for clock in ("time", "monotonic", "perf_counter") for unit in ("", "_ns")),
+        *(time.process_time, datetime.datetime, datetime.date, os.urandom, open, input),
+        *(secrets.choice, secrets.randbelow, secrets.randbits, secrets.token_bytes, uuid.uuid1, uuid.uuid4),
+        *(random.Random, random.SystemRandom, np.random.default_rng, np.random.RandomState, np.random.Generator),
+        *(np.load, np.loadtxt, torch.load, torch.seed),
+    )
+}
+"""Clocks, fresh entropy and files: what they give leaves no trace in any object."""
+
+_KINDS: tuple[tuple[Any, str], ...] = (
+    (nn.parameter.UninitializedTensorMixin, "lazy layer"),
+    (Tensor, "tensor"),
+    (dict, "mapping"),
+    (list | collections.deque | bytearray | array.array, "sequence"),
+    (set, "set"),
+    (tuple | frozenset, "tuple"),
+    (np.ndarray, "array"),
+    (types.FunctionType, "function"),
+    (types.BuiltinFunctionType, "builtin"),
+    (types.CellType, "cell"),
+    (types.ModuleType, "module"),
+    (type, "class"),
+    (random.SystemRandom, "source of entropy"),
+    (random.Random | np.random.RandomState | np.random.BitGenerator | torch.Generator, "generator"),
+    (type(functools.cache(len)), "memo"),
+    (torch.jit.ScriptFunction | torch.ScriptMethod | torch.jit.ScriptModule, "TorchScript function"),
+    (queue.Queue | queue.SimpleQueue, "queue"),
+    (threading.Thread, "thread"),
+    (weakref.ref, "weak reference"),
+    (types.CodeType | types.FrameType | types.TracebackType, "machinery"),
+)
+
+LASTING = "iterator", "lazy layer", "queue", "thread"
+"""Kinds whose changes cannot be undone."""
+
+OPAQUE = "TorchScript function", "compiled extension", "source of entropy", "clock, file or source of entropy"
+"""Kinds that work out of sight."""
+
+
+class Names(NamedTuple):
+    """Some entries of a module's globals, which need not exist yet."""
+
+    scope: dict[str, Any]
+    names: Collection[str]
+
+
+class _Lookups(NamedTuple):
+    variables: frozenset[str]
+    attributes: frozenset[str]
+    imports: frozenset[str]
+
+
+@functools.cache
+def in_library(module: str | None) -> bool:
+    return (module or "").partition(".")[0] in _LIBRARIES
+
+
+@functools.lru_cache(4096)
+def _lookups(code: types.CodeType) -> _Lookups:
+    """The names that some code may look up. A string may name anything."""
+    strings = {x for x in code.co_consts if isinstance(x, str) and x.isidentifier()}
+    variables, attributes, imports = set(strings), set(strings), set()
+    for instruction in dis.get_instructions(code):
+        if instruction.opname == "IMPORT_NAME":
+            imports |= {instruction.argval, instruction.argval.partition(".")[0]}
+        elif instruction.opcode in dis.hasname:
+            (variables if instruction.opname.endswith(("GLOBAL", "NAME")) else attributes).add(instruction.argval)
+    for nested in (_lookups(x) for x in code.co_consts if isinstance(x, types.CodeType)):
+        variables |= nested.variables
+        attributes |= nested.attributes
+        imports |= nested.imports
+    attributes |= _UNNAMED_LOOKUPS & variables & vars(builtins).keys()
+    return _Lookups(frozenset(variables), frozenset(attributes), frozenset(imports))
+
+
+class _Layout(NamedTuple):
+    """How to read the instances of a class."""
+
+    kind: str
+    has_dict: bool
+    slots: tuple[str, ...]
+    users: tuple[type, ...]  # its classes that are not a library's
+    by_name: bool  # whether only those classes' code uses its attributes
+
+
+@functools.lru_cache(1024)
+def _layout(cls: type) -> _Layout:
+    kind = next((kind for base, kind in _KINDS if issubclass(cls, base)), "object")
+    if kind == "object":
+        if isinstance(getattr(cls, "__next__", None), types.WrapperDescriptorType):
+            kind = "iterator"
+        elif str(cls.__module__).startswith(_MACHINERY) and not issubclass(cls, nn.Module):
+            kind = "machinery"
+    users = tuple(base for base in cls.__mro__ if not in_library(base.__module__))
+    by_name = bool(users) and all(base in users or base.__module__ in _PASSIVE_BASES for base in cls.__mro__)
+    members = [item for base in cls.__mro__ if "__slots__" in vars(base) for item in vars(base).items()]
+    slots = tuple(name for name, member in members if isinstance(member, types.MemberDescriptorType))
+    return _Layout(kind, cls.__dictoffset__ != 0, slots, users, by_name)
+
+
+def slots_of(x: Any) -> tuple[str, ...]:
+    return _layout(type(x)).slots
+
+
+class Reach:
+    """`found[kind]` lists the objects of each kind that `walk` has met so far."""
+
+    def __init__(self, roots: Iterable[Any]) -> None:
+        self.found: dict[str, list[Any]] = collections.defaultdict(list)
+        self.seen: dict[int, Any] = {id(x): x for x in (sys.modules, sys.stdout, sys.stderr)}
+        self._pending = collections.deque(roots)
+        self._long: list[Any] = []
+        self._attributes = {"forward", "backward"}
+        self._scopes: list[Mapping[str, Any]] = []
+        self._classes: set[type] = set()
+        self._searched = 0, 0  # how many scopes, for how many attributes
+        self._thorough = False
+        if nn.modules.module._has_any_global_hook():
+            self._pending += [getattr(nn.modules.module, f"_global{hooks}") for hooks in _MODULE_HOOKS]
+
+    def walk(self, most: int, thorough: bool) -> bool:
+        """Go on to `most` objects in all, into long containers too if `thorough`. Returns whether that was all."""
+        pending, seen = self._pending, self.seen
+        if thorough:
+            self._thorough = True
+            while self._long:
+                pending.append(seen.pop(id(self._long.pop())))
+        while pending or self._follow_names():
+            if len(seen) > most:
+                return False
+            x = pending.popleft()
+            if id(x) not in seen:
+                seen[id(x)] = x
+                if parts := self._visit(x):
+                    pending += [part for part in parts if type(part) not in ATOMS]
+        return not self._long
+
+    def _follow_names(self) -> bool:
+        """Queue what the code met so far may look up in the scopes met so far. Returns whether there is any."""
+        names = self._attributes
+        scopes, known = self._searched
+        everything = not names.isdisjoint(_UNNAMED_LOOKUPS)
+        for scope in self._scopes[scopes if known == len(names) else 0 :]:
+            if everything and "__spec__" not in scope:
+                values = [value for name, value in scope.items() if name != "__init__"]
+            else:
+                values = [scope[name] for name in scope.keys() & names]
+            self._pending += [x for x in values if type(x) not in ATOMS and id(x) not in self.seen]
+        self._searched = len(self._scopes), len(names)
+        return bool(self._pending)
+
+    def _visit(self, x: Any) -> Iterable[Any] | None:
+        """File an object under its kind, and return the objects that it holds."""
+        layout = _layout(type(x))
+        kind = layout.kind
+        if id(x) in _OUTSIDE_WORLD:
+            kind = "clock, file or source of entropy"
+        elif kind in ("mapping", "sequence", "set", "tuple", "array"):
+            if not self._thorough and (x.size if kind == "array" else len(x)) > _LONG:
+                self._long.append(x)
+                return None
+            return self._visit_container(x, layout)
+        elif kind == "object":
+            return self._visit_instance(x, layout)
+        elif kind == "function":
+            return self._visit_function(x)
+        elif kind == "module":
+            return self._visit_module(x)
+        elif kind == "class":
+            return self._visit_called_class(x)
+        elif kind == "builtin":
+            if x.__module__ is None:  # a method
+                return (x.__self__,)
+            kind = "machinery" if in_library(x.__module__) else "compiled extension"
+        self.found[kind].append(x)
+        if kind == "cell":
+            return gc.get_referents(x)
+        if kind == "memo":
+            return (x.__wrapped__,)
+        return (x(),) if kind == "weak reference" else None
+
+    def _visit_container(self, x: Any, layout: _Layout) -> Iterable[Any] | None:
+        if layout.kind == "array":
+            self.found["object array" if x.dtype == object else "array"].append(x)
+            return x.ravel().tolist() if x.dtype == object else None
+        self.found[layout.kind].append(x)
+        items = [*x, *x.values()] if layout.kind == "mapping" else [*x]
+        if layout.users or isinstance(x, collections.defaultdict):
+            items += self._visit_instance(x, layout)
+        return items
+
+    def _visit_instance(self, x: Any, layout: _Layout) -> list[Any]:
+        parts = [method for cls in layout.users if cls not in self._classes for method in self._visit_class(cls)]
+        if layout.slots:
+            self.found["slots"].append(x)
+        if isinstance(x, nn.Module):
+            return parts + self._visit_layer(x, layout)
+        attributes = object.__getattribute__(x, "__dict__") if layout.has_dict else None
+        if attributes is not None and layout.by_name:
+            self.found["mapping"].append(attributes)
+            self._scopes.append(attributes)
+        else:
+            parts.append(attributes)
+        if isinstance(x, np.random.Generator):
+            parts.append(x.bit_generator)
+        # What it holds in slots or in C: a method's object, a partial's arguments, a tuple's items.
+        return parts + [part for part in gc.get_referents(x) if part is not attributes and part is not type(x)]
+
+    def _visit_layer(self, x: nn.Module, layout: _Layout) -> list[Any]:
+        """A module has a dozen dictionaries, of which few matter. This is most of a walk's time."""
+        attributes = vars(x)
+        tables = [attributes[name] for name in _MODULE_TABLES if name in attributes]
+        hooks = [attributes[name] for name in _MODULE_HOOKS if name in attributes]
+        self.found["mapping"] += [attributes, *tables, *hooks]
+        parts = [hook for table in hooks if table for hook in table.values()]
+        if layout.by_name:
+            self._scopes += [attributes, *tables]
+            return parts
+        parts += [attributes[name] for name in attributes.keys() - _MODULE_FIELDS]
+        return parts + [part for table in tables for part in table.values()]
+
+    def _visit_class(self, cls: type) -> list[Any]:
+        """Returns the methods that Python calls without their being named, such as `__call__` and `__mul__`."""
+        self._classes.add(cls)
+        self.found["class"].append(cls)
+        self._scopes.append(vars(cls))
+        special = [item for item in vars(cls).items() if item[0][:2] == "__" and type(item[1]) is types.FunctionType]
+        return [method for name, method in special if name not in ("__init__", "__post_init__", "__repr__")]
+
+    def _visit_called_class(self, cls: type) -> list[Any]:
+        """A class that is held as a value may be called."""
+        users = _layout(cls).users
+        parts = [method for base in users if base not in self._classes for method in self._visit_class(base)]
+        if not issubclass(cls, nn.Module):  # which its own methods hold, for super()
+            parts += [vars(base).get(name) for base in users for name in ("__init__", "__post_init__")]
+        return parts
+
+    def _visit_module(self, module: types.ModuleType) -> None:
+        self._scopes.append(vars(module))
+        if not in_library(vars(module).get("__name__")):
+            self.found["names"].append(Names(vars(module), self._attributes))
+
+    def _visit_function(self, function: types.FunctionType) -> Iterable[Any] | None:
+        scope = function.__globals__
+        if in_library(scope.get("__name__")):
+            return function.__closure__
+        lookups = _lookups(function.__code__)
+        self._attributes |= lookups.attributes
+        self.found["function"].append(function)
+        self.found["names"].append(Names(scope, lookups.variables))
+        parts = [scope[name] if name in scope else vars(builtins).get(name) for name in lookups.variables]
+        parts += [sys.modules.get(name) for name in lookups.imports]
+        parts += [*(function.__closure__ or ()), function.__defaults__, function.__kwdefaults__, vars(function)]
+        return parts
