@@ -4,6 +4,7 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from sdecast.nets.paper import PaperUNet
+from sdecast.nets.precision import PRECISIONS, run
 from sdecast.nets.unet import UNet, WrappedConv
 
 both_networks = pytest.mark.parametrize("kind", [UNet, PaperUNet])
@@ -80,8 +81,8 @@ def test_float32_outputs_and_gradients_agree_with_float64(kind):
 @both_networks
 def test_bfloat16_stays_inside_the_network(kind):
     net, x = network((False, True), kind).float(), torch.randn(2, 3, 8, 8)
-    exact, rough = (fast.run(net, x, None, precision) for precision in fast.PRECISIONS)
+    exact, rough = (run(net, x, None, precision) for precision in PRECISIONS)
     assert rough.dtype == torch.float32
     assert 0 < (rough - exact).norm() < 0.03 * exact.norm()
     with pytest.raises(ValueError, match="precision is 'half'"):
-        fast.run(net, x, None, "half")
+        run(net, x, None, "half")
