@@ -18,7 +18,7 @@ from sdecast.nets.precision import has_bfloat16
 from sdecast.sqg.simulation import CPU_BATCH
 from sdecast.sqg.solver import SQG
 from sdecast.training.losses import Batch, matching_loss
-from sdecast.verification.scores import fair_crps
+from sdecast.verification.metrics import fair_crps
 from sdesolve import matching
 from tests.support import torch_threads
 

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from .report.writing import write_report
     from .sqg.simulation import simulate_sqg
     from .training.fit import fit
-    from .verification.evaluation import score
+    from .verification.score import score
     from .verification.spectra import power_spectrum
 
 __all__ = [
@@ -50,7 +50,7 @@ _MODULES = {
     "Model": "model.model",
     "write_forecast": "forecasting.writing",
     "fit": "training.fit",
-    "score": "verification.evaluation",
+    "score": "verification.score",
     "score_table": "report.tables",
     "write_report": "report.writing",
     "power_spectrum": "verification.spectra",

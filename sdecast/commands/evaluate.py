@@ -19,8 +19,8 @@ def evaluate(
     from ..report.tables import score_table
     from ..report.writing import NETCDF, PAGE, PICTURE, TABLE, check_report_output, write_report
     from ..storage import ranks
-    from ..verification.evaluation import score
     from ..verification.inputs import open_inputs
+    from ..verification.score import score
 
     if out is not None:
         check_report_output(out, overwrite)

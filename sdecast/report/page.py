@@ -11,8 +11,8 @@ import xarray as xr
 from ..config.times import HOUR, show_duration
 from ..data.axes import LEAD
 from ..verification.example import showcase
+from ..verification.metrics import CONVENTIONS, METRICS
 from ..verification.published import NOTES, TABLES
-from ..verification.scores import CONVENTIONS, METRICS
 from . import charts
 from .charts import Line, Scale
 from .tables import findings, summary, table_columns, title_of

@@ -8,7 +8,7 @@ from matplotlib.figure import Figure, SubFigure
 
 from ..config.times import HOUR, show_duration
 from ..data.axes import LEAD
-from ..verification.scores import METRICS
+from ..verification.metrics import METRICS
 from .charts import Scale
 from .page import STYLES, map_aspect
 from .tables import table_columns

@@ -10,7 +10,7 @@ import xarray as xr
 from ..config.checks import check_choice
 from ..config.times import HOUR, show_duration, show_span
 from ..data.axes import LEAD
-from ..verification.scores import CONVENTIONS, METRICS
+from ..verification.metrics import CONVENTIONS, METRICS
 
 
 def summary(scores: xr.Dataset) -> str:

@@ -12,7 +12,7 @@ from sdesolve import matching
 from ..config.stepping import EVALUATIONS, Stepping
 from ..nets.dynamics import Dynamics
 from ..nets.flow import Flow
-from ..verification.scores import fair_crps
+from ..verification.metrics import fair_crps
 
 MEMBERS = 2  # The fair CRPS is unbiased from two members on.
 KEPT_CELLS = 2**21  # cells times evaluations of the drift, up to which a solve keeps all for its backward pass

@@ -9,7 +9,7 @@ from ..data.series import Series
 from ..forecasting.ensemble import batch_size
 from ..model.model import Model
 from ..storage import ranks
-from ..verification.scores import ensemble_terms, finalise
+from ..verification.metrics import ensemble_terms, finalise
 from .losses import MEMBERS
 from .stages import longest_windows
 

@@ -17,7 +17,7 @@ from ..model.model import Model
 from ..storage import ranks
 from .cases import Cases
 from .channels import pooling
-from .scores import area_mean
+from .metrics import area_mean
 from .spectra import power_spectrum
 from .tally import Tally
 

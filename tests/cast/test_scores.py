@@ -11,7 +11,7 @@ from scipy import signal, stats
 from sdecast import power_spectrum
 from sdecast.data.grid import Grid
 from sdecast.verification.intervals import MOST_BLOCKS, blocks_of, student_quantile, with_intervals
-from sdecast.verification.scores import ensemble_terms, fair_crps, finalise, gaussian_crps, rank_shares
+from sdecast.verification.metrics import ensemble_terms, fair_crps, finalise, gaussian_crps, rank_shares
 
 HOUR = np.timedelta64(1, "h")
 

@@ -16,7 +16,7 @@ from .channels import pooling
 from .example import Example
 from .forecasts import ModelForecasts, StoredForecasts
 from .intervals import blocks_of, with_intervals
-from .scores import ensemble_terms, gaussian_terms, in_both_conventions, rank_shares, with_roots
+from .metrics import ensemble_terms, gaussian_terms, in_both_conventions, rank_shares, with_roots
 from .spectra import power_spectrum, wavenumbers
 from .tally import Tally
 

@@ -19,7 +19,7 @@ from .channels import coordinates
 from .diagnostics import Diagnostics
 from .forecasts import ModelForecasts, StoredForecasts
 from .published import published_tables
-from .scoring import Scoring
+from .sums import Scoring
 from .tally import Tally, tally_on_all_ranks
 
 DEFAULT_MEMBERS = 8
