@@ -11,9 +11,9 @@ if TYPE_CHECKING:
     from .config.settings import Config, Network
     from .data.preparation import prepare_data
     from .data.sources import open_data
-    from .forecasting.writing import write_forecast
     from .model.folder import load, save
     from .model.model import Model
+    from .model.writing import write_forecast
     from .report.tables import score_table
     from .report.writing import write_report
     from .sqg.simulation import simulate_sqg
@@ -48,7 +48,7 @@ _MODULES = {
     "load": "model.folder",
     "save": "model.folder",
     "Model": "model.model",
-    "write_forecast": "forecasting.writing",
+    "write_forecast": "model.writing",
     "fit": "training.fit",
     "score": "verification.score",
     "score_table": "report.tables",

@@ -51,7 +51,7 @@ class Gather(argparse.Action):
     used = False
 
     def __call__(self, parser: Any, namespace: Any, values: Any, option_string: str | None = None) -> None:
-        earlier = getattr(namespace, self.dest) if self.used else []
+        earlier = getattr(namespace, self.dest, []) if self.used else []
         setattr(namespace, self.dest, [*earlier, *values])
         self.used = True
 

@@ -3,6 +3,7 @@
 With no --data: simulate SQG turbulence, train, score and draw a report.
 """
 
+import time
 from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -29,28 +30,34 @@ def train(
     overwrite: bool = False,
     **settings: Any,
 ) -> None:
+    started = time.monotonic()
     configure(None, preset, **settings)  # Mistakes show before torch is imported.
     if resume and (out is None or overwrite):
         raise ValueError("--resume needs the --out of the run to go on with, and no --overwrite.")
 
     from ..data.sources import open_data
-    from ..model.folder import load, save
+    from ..model.folder import DESCRIPTION, WEIGHTS, load, save
     from ..storage import checkpoint, ranks
+    from ..storage.claim import claimed, protect_inputs
     from ..storage.files import fresh_folder
-    from ..training.fit import fit, inherited
+    from ..training.fit import inherited, train_model
     from .evaluate import evaluate
 
     with ExitStack() as stack:
         if out is None:
-            out = ranks.on_first(lambda: stack.enter_context(fresh_folder(RUNS / ("model" if data else "demo"))))
-        stored = _claim(out, resume, overwrite)
+            out = stack.enter_context(ranks.held_by_first(fresh_folder(RUNS / ("model" if data else "demo"))))
+        stack.enter_context(ranks.held_by_first(claimed(out)))
+        stored = _check_output(out, resume, overwrite)
         source = None if init_from is None else load(init_from, "cpu")
+        model_files = [Path(init_from).expanduser() / DESCRIPTION] if init_from else []
+        protect_inputs([out / DESCRIPTION, out / WEIGHTS], [*model_files, *(data or ()), *(static or ())])
         config = configure(stored or inherited(source), preset, **settings)
-        paths = data or [str(ranks.on_first(lambda: _demo_data(config)))]
-        dataset = open_data(paths, source.layout.names if source else config.variables, every)
-        if overwrite:
-            ranks.on_first(lambda: (out / checkpoint.NAME).unlink(missing_ok=True))
-        model = fit(dataset, config, static=static, init_from=source, checkpoints=out, progress=True)
+        if not data:
+            data_file = ranks.on_first(lambda: _demo_data(config))
+            started = time.monotonic()
+        paths = data or [str(data_file)]
+        dataset = open_data(paths, source.inputs if source else _inputs(config), every)
+        model = train_model(dataset, config, static, source, out, resume=resume, progress=True, started=started)
 
         def finish() -> None:
             save(model, out, overwrite=True)
@@ -62,7 +69,12 @@ def train(
         evaluate(out, paths, out, overwrite=True, device=config.device, **DEMO_SCORING)
 
 
-def _claim(out: Path, resume: bool, overwrite: bool) -> Config | None:
+def _inputs(config: Config) -> list[str] | None:
+    """The variables to open, or None for all."""
+    return None if config.variables is None else list(dict.fromkeys(config.variables + (config.forcing or [])))
+
+
+def _check_output(out: Path, resume: bool, overwrite: bool) -> Config | None:
     """Refuse a folder that must not be written. If it holds a run to resume, return that run's settings."""
     from ..model.folder import DESCRIPTION, check_model_output
     from ..storage import checkpoint
@@ -107,5 +119,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         "--overwrite": {},
     }
     flags |= cli.flags_of(Config())
-    flags["--variables"] |= {"type": str, "nargs": "+", "metavar": "NAME"}
+    for flag in "--variables", "--forcing":
+        flags[flag] |= {"type": str, "nargs": "+", "metavar": "NAME"}
+    flags["--bounds"] |= cli.BY_NAME
     cli.run(cli.Parser("train", __doc__, flags), train, argv)

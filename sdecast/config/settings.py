@@ -1,13 +1,12 @@
 """The settings of a training run."""
 
-from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
 from .checks import check_choice, check_count, check_number, check_seed
 from .stepping import EVALUATIONS
-
-if TYPE_CHECKING:
-    from ..data.grid import Grid
 
 DEFAULT_MINUTES = 10.0
 
@@ -48,10 +47,13 @@ class Config:
     """Training settings. Those left as None are chosen from the data, and a model stores the choices.
 
     Args:
-        variables: The fields to forecast. By default, all that vary in time and space.
+        variables: The fields to forecast. By default, all that vary in time and space, apart from the forcing.
+        forcing: Fields that the model reads at every lead, and never forecasts.
+        boundary: How many rows and columns at each edge of a region follow given data, and are not forecast.
+        bounds: Ranges such as siconc=0,100 or tp=0,inf, in place of those found from the metadata and the data.
         valid_from: The first time of the validation period. By default, the last tenth before the test period.
         test_from: The first time of the test period, which training never reads. By default, the last tenth.
-        minutes: The time to train for, validation included. 10 if steps is not given either.
+        minutes: The time for the whole run, from reading the data to calibration. 10 if steps is not given either.
         steps: The optimiser steps to take in place of minutes: a total, or a list with a count for each stage.
         seed: Seeds the weights, the order of the data and the noise.
         device: auto, cpu, cuda, cuda:1, ...
@@ -71,6 +73,7 @@ class Config:
         deterministic: Forecast without noise.
         matching_share: The part of the time spent on SDE Matching. The rest trains on CRPS through the solver.
         horizon: The number of intervals that validation, and the last stage of CRPS training, forecast.
+        validation_starts: The forecasts in one validation. By default 12, or fewer if the minutes are short.
         calibrate: End by fitting the noise to the validation period's errors.
         scheme: euler, shark or rk4. By default, training ends by finding the cheapest that is accurate.
         steps_per_interval: The solver's steps for each interval of the data. By default, found likewise.
@@ -110,11 +113,17 @@ class Config:
     learning_rate: float = 0.01
     warm_up: int = 30
     precision: str = "auto"
+    forcing: list[str] | None = None
+    boundary: int = 0
+    bounds: dict[str, list[float | None]] | None = None
+    validation_starts: int | None = None
 
     def __post_init__(self) -> None:
-        if self.variables is not None:
-            names = [self.variables] if isinstance(self.variables, str) else self.variables
-            object.__setattr__(self, "variables", [name.strip() for text in names for name in text.split(",")])
+        for name in "variables", "forcing":
+            if getattr(self, name) is not None:
+                object.__setattr__(self, name, _names(getattr(self, name)) or None)
+        if self.bounds is not None:
+            object.__setattr__(self, "bounds", _ranges(self.bounds))
         for name in "valid_from", "test_from":
             if getattr(self, name) is not None:
                 object.__setattr__(self, name, str(getattr(self, name)))
@@ -146,31 +155,38 @@ class Config:
         if self.steps_per_interval is not None:
             check_count("steps_per_interval", self.steps_per_interval, most=10_000)
         check_number("hold_noise", self.hold_noise, most=1)
+        if self.validation_starts is not None:
+            check_count("validation_starts", self.validation_starts, most=10_000)
+        check_count("boundary", self.boundary, least=0)
         check_seed(self.seed)
         for name, most in {"batch_size": 65_536, "terms": 32, "horizon": 100, "warm_up": 10**6}.items():
             check_count(name, getattr(self, name), most=most)
         check_number("learning_rate", self.learning_rate, positive=True)
         check_number("observation_noise", self.observation_noise, positive=True)
 
-    def chosen_for(self, grid: "Grid") -> "Config":
-        """These settings with the choices that follow from the grid."""
-        torus = all(grid.periodic)
-        symmetric = (
-            grid.spherical
-            and grid.periodic[1]
-            and all(abs(a + b) < 1e-3 for a, b in zip(grid.y, grid.y[::-1], strict=True))
-        )
-        transport = self.transport and self.method == "sde"
-        drift = self.drift.kind or ("none" if transport and torus else "gated")
-        # A bridge cannot follow small eddies across several cells, so transport on a torus soon has all it can get.
-        share = 0.05 if torus and transport else 0.5
-        return replace(
-            self,
-            minutes=DEFAULT_MINUTES if self.minutes is None and self.steps is None else self.minutes,
-            transport=transport,
-            drift=replace(self.drift, kind=drift),
-            mirror=self.mirror and self.method == "sde" and drift != "none" and symmetric,
-            posterior=replace(self.posterior, kind=self.posterior.kind or "gated"),
-            noise=self.noise or ("scalar" if torus else "field"),
-            matching_share=share if self.matching_share is None else self.matching_share,
-        )
+
+def _names(given: str | Sequence[str]) -> list[str]:
+    texts = [given] if isinstance(given, str) else given
+    return [name.strip() for text in texts for name in text.split(",")]
+
+
+def _ranges(given: Any) -> dict[str, list[float | None]]:
+    """Each variable's [low, high], with None at an open end, from a mapping or from texts such as siconc=0,100."""
+    if isinstance(given, Mapping):
+        entries = list(given.items())
+    else:
+        texts = [given] if isinstance(given, str) else given
+        entries = [(name, ends.split(",")) for name, _, ends in (str(text).rpartition("=") for text in texts)]
+    ranges = {}
+    for name, ends in entries:
+        try:
+            low, high = (None if end is None or not str(end).strip() else float(end) for end in ends)
+            low, high = -math.inf if low is None else low, math.inf if high is None else high
+            if not name or not low < high:
+                raise ValueError
+        except (TypeError, ValueError):
+            raise ValueError(
+                f"bounds is {given!r}, but must give variables a low and a higher end, as in siconc=0,100 or tp=0,inf."
+            ) from None
+        ranges[name.strip()] = [end if math.isfinite(end) else None for end in (low, high)]
+    return ranges

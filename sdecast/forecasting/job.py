@@ -13,9 +13,8 @@ import xarray as xr
 
 from ..storage.chunks import Array
 from ..storage.journal import Journal
-from ..storage.tiles import Box, Tiling, indices, sizes
-from .ensemble import progress_bar, stream_batch
-from .request import DIMS, Request
+from ..storage.tiles import Box, Tiling, sizes
+from .request import DIMS, Request, progress_bar
 from .summary import Summary, merge
 
 SLAB_BYTES = 2**21  # The leads of a batch are handed on in slabs of this size, which also makes a chunk of the store.
@@ -30,7 +29,7 @@ class Job:
     def __init__(self, request: Request, summary: Summary, journal: Journal, batch: Sequence[int]):
         self.request, self.summary, self.journal = request, summary, journal
         self.batches = Tiling(request.shape[:3], tuple(batch))
-        state_bytes = 4 * math.prod(request.model.layout.shape)
+        state_bytes = 4 * math.prod(request.state_shape)
         self.slabs = Tiling.of(request.shape[3:], SLAB_BYTES // (math.prod(batch) * state_bytes))
         self.tallied = [str(field) for field in request.sample if summary.terms(str(field))]
         self._first_axis = 0 if "trajectory" in request.initial.dims else 1
@@ -50,7 +49,7 @@ class Job:
             tile = dict(zip(DIMS, self.batches.tile + self.slabs.tile, strict=True))
             dims = tuple(shape)[self._first_axis :]
             chunks = Tiling(tuple(shape[dim] for dim in dims), tuple(tile.get(dim, shape[dim]) for dim in dims))
-            others = ["valid_time", *(str(name) for name in field.coords if name not in field.dims)]
+            others = ["valid_time", *request.auxiliary_coordinates(output.field)]
             arrays[name] = Array(dims, chunks, output.attrs | {"coordinates": " ".join(others)})
         return arrays
 
@@ -68,7 +67,7 @@ class Job:
             for batch in batches:
                 continues = batch in spans and self.batches[batch][2].start > 0
                 before = spans.pop(batch) if continues else range(batch, batch)
-                for slab, values in enumerate(self._slabs_of(self.batches[batch], bar.update)):
+                for slab, values in enumerate(self.request.solve(self.batches[batch], self.slabs, bar.update)):
                     hand_on(self._record, batch, before, slab, values)
                 hand_on(self.journal.commit, batch, before)
                 spans[batch + 1] = range(before.start, batch + 1)
@@ -88,20 +87,6 @@ class Job:
                 for name, values in self.summary.results(field, tally, self.request.members).items():
                     thresholds = (slice(0, values.shape[2]),) if values.ndim == tally.ndim else ()
                     self._write(name, self.batches[first.start][:2] + thresholds + leads, values)
-
-    def _slabs_of(self, box: Box, advance: Callable[[int], Any]) -> Iterator[np.ndarray]:
-        request = self.request
-        batch = [
-            (request.starts[run * len(request.times) + time], number)
-            for run, time, number in itertools.product(*map(indices, box))
-        ]
-        stream = stream_batch(request.model.dynamics, batch, request.leads, request.seed, request.stepping)
-        for leads in self.slabs:
-            values = np.empty((len(batch), *sizes(leads), *request.model.layout.shape), np.float32)
-            for index in range(values.shape[1]):
-                values[:, index] = next(stream).cpu().numpy()
-                advance(len(batch))
-            yield values.reshape(*sizes(box), *values.shape[1:])
 
     def _record(self, batch: int, before: range, slab: int, values: np.ndarray) -> None:
         fields = self.request.fields(values)

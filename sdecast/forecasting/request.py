@@ -1,54 +1,71 @@
-"""One forecast as it was asked for: its checked settings, its size, and the labels of its result."""
+"""One forecast as it was asked for: its checked settings, its size, its batches, and the labels of its result."""
 
 import hashlib
+import itertools
 import json
-from collections.abc import Iterable
-from dataclasses import asdict, dataclass
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import asdict
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
 import xarray as xr
+from tqdm import tqdm
 
 from ..config.checks import check_count, check_seed
 from ..config.stepping import Stepping
-from ..config.times import Duration, show_time
+from ..config.times import Duration
 from ..data.axes import times_of
-from .ensemble import Start, check_steps
+from ..data.conventions import as_data
+from ..data.names import named_levels
+from ..data.points import Points
+from ..data.regrid import regridded
+from ..nets.forecaster import Forecaster
+from ..storage.sizes import require_memory
+from ..storage.tiles import Box, Tiling, indices, sizes
+from .ensemble import batch_size, check_steps, stream_batch
+from .given import Supply
 from .schedule import parse_leads
-
-if TYPE_CHECKING:
-    from ..model.model import Model
+from .starts import Start, read_starts
 
 DIMS = ("trajectory", "time", "number", "prediction_timedelta")
 
+Places = Sequence[tuple[float, float]]
 
-@dataclass(frozen=True, eq=False)
+
 class Request:
-    model: "Model"
-    initial: xr.Dataset
-    times: np.ndarray
-    leads: np.ndarray
-    members: int
-    seed: int
-    stepping: Stepping
+    """The arguments are those of `Model.forecast`. Batches are boxes of (trajectory, time, member)."""
 
-    @classmethod
-    def of(
-        cls,
-        model: "Model",
+    def __init__(
+        self,
+        dynamics: Forecaster,
         initial: xr.Dataset,
         leads: Duration | Iterable[Duration],
         members: int,
         seed: int,
         stepping: Stepping,
-    ) -> "Request":
+        forcing: xr.Dataset | None = None,
+        boundary: xr.Dataset | None = None,
+        places: Places | None = None,
+    ):
         check_count("members", members)
         check_seed(seed)
-        lead_times = parse_leads(leads)
-        check_steps(lead_times, stepping)
-        return cls(model, initial, times_of(initial), lead_times, int(members), int(seed), stepping)
+        blueprint, layout = dynamics.blueprint, dynamics.layout
+        self.dynamics, self.layout = dynamics, layout
+        self.members, self.seed, self.stepping = int(members), int(seed), stepping
+        self.leads = parse_leads(leads, layout.calendar)
+        check_steps(self.leads, stepping)
+        self.initial = regridded(as_data(initial), layout)
+        self.times = times_of(self.initial, layout.calendar)
+        self.forcing = Supply.of_forcing(blueprint, initial if forcing is None else forcing)
+        self.boundary = Supply.of_boundary(blueprint, initial if boundary is None else boundary)
+        for name, data, supply in ("forcing", forcing, self.forcing), ("boundary", boundary, self.boundary):
+            if data is not None and supply is None:
+                raise ValueError(f"A {name} was given, but this model was trained without one. Leave it out.")
+        self.points = None if places is None else Points(layout.grid, places, valid=layout.valid)
+        self.state_shape = layout.shape if places is None else (len(layout.channels), len(places))
 
     @property
     def shape(self) -> tuple[int, int, int, int]:
@@ -61,48 +78,92 @@ class Request:
 
     @cached_property
     def starts(self) -> list[Start]:
-        return self.model.starts(self.initial)
+        return read_starts(self.dynamics, self.initial, self.leads[-1], self.forcing, self.boundary)
+
+    def batches(self, processes: int = 1) -> Tiling:
+        """Batches that fit the device, and are enough to keep all `processes` busy."""
+        fitting = batch_size(self.dynamics.device, self.layout.shape)
+        return Tiling.of(self.shape[:3], min(fitting, math.ceil(math.prod(self.shape[:3]) / processes)))
+
+    def solve(self, box: Box, slabs: Iterable[Box], advance: Callable[[int], Any]) -> Iterator[np.ndarray]:
+        """One batch's values, (*DIMS, *state_shape), for each of the `slabs` that tile the leads."""
+        batch = [
+            (self.starts[run * len(self.times) + time], number)
+            for run, time, number in itertools.product(*map(indices, box))
+        ]
+        stream = stream_batch(self.dynamics, batch, self.leads, self.seed, self.stepping)
+        for slab in slabs:
+            values = np.empty((len(batch), *sizes(slab), *self.state_shape), np.float32)
+            for index in range(values.shape[1]):
+                fields = next(stream).cpu().numpy()
+                values[:, index] = fields if self.points is None else self.points(fields)
+                advance(len(batch))
+            yield values.reshape(*sizes(box), *values.shape[1:])
+
+    def in_memory(self, progress: bool) -> xr.Dataset:
+        shape = (*self.shape, *self.state_shape)
+        require_memory(4 * math.prod(shape), str(self), "Stream it to a file with sdecast.write_forecast.")
+        values, slabs = np.empty(shape, np.float32), Tiling.of(self.shape[3:], 1)
+        with progress_bar(math.prod(self.shape), progress) as bar:
+            for box in self.batches():
+                for slab, part in zip(slabs, self.solve(box, slabs, bar.update), strict=True):
+                    values[box + slab] = part
+        return self.labelled(self.fields(values))
 
     @cached_property
     def sample(self) -> xr.Dataset:
         """One state of zeros with the result's names, attributes and spatial coordinates, and none of DIMS."""
-        return self.fields(np.zeros((1, 1, 1, 1, *self.model.layout.shape), np.float32)).squeeze(DIMS)
+        return self.fields(np.zeros((1, 1, 1, 1, *self.state_shape), np.float32)).squeeze(DIMS)
 
     def fields(self, values: np.ndarray) -> xr.Dataset:
-        """Any part of the forecast, (*DIMS, channel, y, x), with the names, units and layout of the initial data."""
-        return self.model.layout.label(values, DIMS, self.initial)
+        """Any part of the forecast, (*DIMS, *state_shape), with the names, units and layout of the initial data."""
+        return self.layout.label(values, DIMS, self.initial, self.points)
+
+    def auxiliary_coordinates(self, name: str) -> list[str]:
+        """Those of a field in `sample`, without the scalar level that a Dataset lends it from another field."""
+        levels = {feed.field.name: named_levels(feed.field).name for feed in self.layout.feeds(self.initial)}
+        foreign = set(levels.values()) - {levels[name]}
+        field = self.sample[name]
+        return [str(each) for each in field.coords if each not in field.dims and each not in foreign]
 
     def labelled(self, dataset: xr.Dataset) -> xr.Dataset:
         """`dataset` with the whole forecast's coordinates and attributes. It has a trajectory only if the data do."""
         if "trajectory" in dataset.dims and "trajectory" not in self.initial.dims:
             dataset = dataset.squeeze("trajectory")
+        blueprint, calendar = self.dynamics.blueprint, self.layout.calendar
         coordinates: dict[Any, Any] = {
-            "time": ("time", self.times, {"standard_name": "forecast_reference_time"}),
+            "time": ("time", calendar.dates(self.times), {"standard_name": "forecast_reference_time"}),
             "number": ("number", np.arange(self.members), {"standard_name": "realization"}),
-            "prediction_timedelta": ("prediction_timedelta", self.leads, {"standard_name": "forecast_period"}),
-            "valid_time": (DIMS[1::2], self.times[:, None] + self.leads, {"standard_name": "time"}),
+            DIMS[3]: (DIMS[3], self.leads.astype("m8[ns]"), {"standard_name": "forecast_period"}),
+            "valid_time": (DIMS[1::2], calendar.dates(self.times[:, None] + self.leads), {"standard_name": "time"}),
         }
         if "trajectory" in self.initial.coords:
             coordinates["trajectory"] = self.initial["trajectory"].variable
-        return dataset.assign_coords(coordinates).assign_attrs(
-            Conventions="CF-1.11",
-            source="sdecast",
-            members=self.members,
-            seed=self.seed,
-            method=self.stepping.method,
-            dt_hours=self.stepping.hours,
-            test_from=show_time(self.model.split.test_from),
-        )
+        attrs = {
+            "Conventions": "CF-1.11",
+            "source": "sdecast",
+            "members": self.members,
+            "seed": self.seed,
+            "method": self.stepping.method,
+            "dt_hours": self.stepping.hours,
+            "test_from": calendar.show(blueprint.split.test_from),
+        }
+        if self.boundary is not None:
+            attrs["boundary_cells"] = blueprint.config.boundary
+            attrs["boundary_source"] = "another forecast" if self.boundary.is_forecast else "the given data"
+        return dataset.assign_coords(coordinates).assign_attrs(attrs)
 
     def identity(self) -> dict[str, Any]:
         """Plain values that two requests share only if they give one result. The keys are words for a message."""
-        dynamics = self.model.dynamics
+        dynamics = self.dynamics
         tensors = [*dynamics.state_dict().values(), dynamics.normaliser.scale]
         weights = (tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy() for tensor in tensors)
+        courses = (course for start in self.starts for course in start.courses())
         return {
-            "model": digest([*weights, asdict(self.model.layout), asdict(self.model.config)]),
+            "model": digest([*weights, asdict(dynamics.blueprint)]),
             "initial times": digest([self.times]),
             "initial states": digest(part for start in self.starts for part in (start.states, start.trajectory)),
+            "forcing or boundary": digest(part for course in courses for part in (course.values, course.leads)),
             "names and layout": digest(
                 [self.sample.to_dict(data=False), *map(np.asarray, self.sample.coords.values())]
             ),
@@ -112,6 +173,10 @@ class Request:
             "method": self.stepping.method,
             "dt": self.stepping.hours,
         }
+
+
+def progress_bar(states: int, shown: bool) -> tqdm:
+    return tqdm(desc="forecasting", total=states, unit="state", disable=None if shown else True)
 
 
 def digest(parts: Iterable[Any]) -> str:

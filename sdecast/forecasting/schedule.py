@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from ..config.times import Duration, parse_duration, parse_time, show_span
+from ..config.times import STANDARD, Calendar, Duration, parse_duration
 
 MOST_LEADS = 100_000
 MOST_INITS = 1_000_000
 
 
-def parse_leads(leads: Duration | Iterable[Duration]) -> np.ndarray:
+def parse_leads(leads: Duration | Iterable[Duration], calendar: Calendar = STANDARD) -> np.ndarray:
     """Distinct lead times in rising order, from a list or from text such as "15min,1h..5d,6d..15d/12h".
 
     A range with no step steps by its first lead, so "1h..5d" is hourly to five days.
@@ -20,32 +20,32 @@ def parse_leads(leads: Duration | Iterable[Duration]) -> np.ndarray:
     for lead in _entries([leads] if isinstance(leads, str) or not isinstance(leads, Iterable) else leads):
         if isinstance(lead, str) and ".." in lead:
             first, last, step = _range_parts(lead)
-            ends = [parse_duration(end, f"An end of the range {lead!r}") for end in (first, last)]
-            parts.append(_steps(lead, ends[0], ends[1], step or first, MOST_LEADS))
+            ends = [parse_duration(end, f"An end of the range {lead!r}", calendar) for end in (first, last)]
+            parts.append(_steps(lead, ends[0], ends[1], step or first, MOST_LEADS, calendar))
         else:
-            parts.append(np.array([parse_duration(lead, "A lead time")]))
+            parts.append(np.array([parse_duration(lead, "A lead time", calendar)]))
         if (count := count + len(parts[-1])) > MOST_LEADS:
             raise ValueError(f"More than {MOST_LEADS:,} lead times were given. Ask for fewer.")
     if not parts:
         raise ValueError("No lead time was given. Give some, such as 1h,6h,5d or 1h..5d.")
-    return np.unique(np.concatenate(parts)).astype("m8[ns]")
+    return np.unique(np.concatenate(parts))
 
 
-def parse_inits(texts: Iterable[str], available: np.ndarray) -> np.ndarray:
+def parse_inits(texts: Iterable[str], available: np.ndarray, calendar: Calendar = STANDARD) -> np.ndarray:
     """Distinct initial times in rising order. A range with no step takes all the `available` times in it."""
     parts = []
     for text in _entries(texts):
         if ".." not in text:
-            parts.append(np.array([parse_time(text, "--init")]))
+            parts.append(np.array([calendar.parse(text, "--init")]))
             continue
         *ends, step = _range_parts(text)
-        first, last = (parse_time(end, f"An end of the range {text!r}") for end in ends)
+        first, last = (calendar.parse(end, f"An end of the range {text!r}") for end in ends)
         if step:
-            parts.append(_steps(text, first, last, step, MOST_INITS))
+            parts.append(_steps(text, first, last, step, MOST_INITS, calendar))
         else:
             parts.append(available[(first <= available) & (available <= last)])
         if not len(parts[-1]):
-            raise ValueError(f"The data have no time in the range {text!r}. They run from {show_span(available)}.")
+            raise ValueError(f"The data, from {calendar.span(available)}, have no time in the range {text!r}.")
     if not parts:
         raise ValueError("--init is empty. Give a date such as 2021-05-01T06:00.")
     return np.unique(np.concatenate(parts))
@@ -64,8 +64,8 @@ def _range_parts(text: str) -> tuple[str, str, str]:
     return first.strip(), last.strip(), step.strip()
 
 
-def _steps(text: str, first: Any, last: Any, step: str, most: int) -> np.ndarray:
-    stride = parse_duration(step, f"The step of the range {text!r}")
+def _steps(text: str, first: Any, last: Any, step: str, most: int, calendar: Calendar) -> np.ndarray:
+    stride = parse_duration(step, f"The step of the range {text!r}", calendar)
     if not stride:
         raise ValueError(f"The range {text!r} needs a step of at least one second, as in 0h..5d/6h.")
     if last < first:

@@ -1,75 +1,33 @@
-"""A forecast of any size, straight to a file."""
+"""Beginning, resuming and finishing a forecast's file, on one process or several."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from os import PathLike
 from pathlib import Path
 
 import xarray as xr
 
-from ..config.times import Duration
-from ..model.model import Model
 from ..storage import ranks
-from ..storage.claim import protect_inputs
 from ..storage.files import check_dataset_output
 from ..storage.journal import Journal
 from ..storage.tiles import Tiling
-from .ensemble import batch_size
 from .job import Job
 from .request import Request, digest
-from .summary import Summary, Thresholds
+from .summary import Summary
 
 MOST_MEMBERS, MOST_STATES = 10**7, 10**9
 IDENTITY = "request_sha256"
 
 
-def write_forecast(
-    model: Model,
-    initial: xr.Dataset,
-    out: str | PathLike[str],
-    leads: Duration | Iterable[Duration],
-    members: int = 24,
-    seed: int = 0,
-    *,
-    method: str | None = None,
-    dt: Duration | None = None,
-    keep: str | Iterable[str] = "members",
-    above: Thresholds | None = None,
-    below: Thresholds | None = None,
-    overwrite: bool = False,
-    resume: bool = False,
-    progress: bool = False,
-) -> None:
-    """Write what `model.forecast` would return, or statistics of it, in a fixed amount of memory.
-
-    The work grows in the folder OUT.partial, and `out` appears only when it is whole. If torch.distributed is
-    initialised, every process must make this call, and they share the work.
-
-    Args:
-        out: A name that ends in .nc or .zarr.
-        initial, leads, members, seed, method, dt, progress: As for `Model.forecast`.
-        keep: Any of "members", "mean" and "spread", the unbiased standard deviation.
-        above, below: Thresholds for each variable, in the units of `initial`, such as {"t2m": [300, 305]}.
-            The share of the members beyond each is written.
-        overwrite: Replace an earlier output, finished or not.
-        resume: Go on from where the same request stopped. If it never began, begin; if it finished, do nothing.
-    """
-    out = Path(out).expanduser()
-    request = Request.of(model, initial, leads, members, seed, model.stepping_for(method, dt))
-    total = math.prod(request.shape[:3])
-    if total > MOST_MEMBERS or math.prod(request.shape) > MOST_STATES:
+def write(request: Request, summary: Summary, out: Path, overwrite: bool, resume: bool, progress: bool) -> None:
+    if math.prod(request.shape[:3]) > MOST_MEMBERS or math.prod(request.shape) > MOST_STATES:
         raise ValueError(
             f"{request} are {math.prod(request.shape):,} states. "
             f"One forecast takes at most {MOST_STATES:,} states and {MOST_MEMBERS:,} members in all."
         )
-    check_dataset_output(out, overwrite or resume)
-    protect_inputs([out], [initial])
-    summary = Summary.of(keep, above or {}, below or {}, request.sample, request.members)
     identity = request.identity() | {"statistics": digest([summary.keep, summary.thresholds])}
-    size = min(batch_size(model.dynamics.device, model.layout.shape), math.ceil(total / ranks.count()))
     journal = Journal(out, identity)
-    job = Job(request, summary, journal, Tiling.of(request.shape[:3], size).tile)
+    job = Job(request, summary, journal, request.batches(ranks.count()).tile)
     frame = job.frame().assign_attrs({IDENTITY: digest([identity])})
 
     with ranks.held_by_first(journal.opened(shared=ranks.count() > 1)):
@@ -79,7 +37,7 @@ def write_forecast(
         batch, done, left = begun
         job = Job(request, summary, journal, batch)
         job.solve([left[index] for index in ranks.share(len(left))], done, progress and ranks.rank() == 0)
-        ranks.gathered(None)
+        ranks.gathered(None)  # All have finished.
         ranks.on_first(job.write_statistics)
         ranks.on_first(lambda: journal.finish(frame, job.arrays(), overwrite))
 

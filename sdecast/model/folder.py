@@ -7,18 +7,13 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import safetensors.torch
 import torch
 
 from ..config.checks import pick_device
-from ..config.settings import Config
 from ..config.stepping import Stepping
-from ..config.times import HOUR, parse_time, show_time
-from ..data.layout import Layout
-from ..data.series import Split
+from ..nets.blueprint import Blueprint
 from ..nets.build import build
-from ..nets.dynamics import Dynamics
 from ..nets.precision import has_bfloat16
 from ..storage import checkpoint
 from ..storage.claim import claimed
@@ -43,21 +38,17 @@ def save(model: Model, folder: str | PathLike[str], overwrite: bool = False) -> 
         "format": FORMAT,
         "version": VERSION,
         "weights_sha256": hashlib.sha256(weights).hexdigest(),
-        "interval_seconds": float(model.interval / np.timedelta64(1, "s")),
-        "split": {name: show_time(time) for name, time in asdict(model.split).items()},
         "normalisation": {
             "mean": normaliser.mean.flatten().tolist(),
             "scale": normaliser.scale.flatten().tolist(),
-            "hours": dynamics.unit_hours,
+            "hours": dynamics.blueprint.unit_hours,
         },
-        "static": dynamics.conditioning.static_names,
         "stepping": asdict(model.stepping),
         "precision": dynamics.precision,
-        "bridged": isinstance(dynamics, Dynamics) and dynamics.bridged,
+        "bridged": dynamics.bridged,
         "seen": model.seen,
-        "config": asdict(model.config),
         "history": model.history,
-        **asdict(model.layout),
+        **dynamics.blueprint.to_json(),
     }
     with claimed(folder), new_files(folder) as staging:
         check_model_output(folder, overwrite)
@@ -101,17 +92,12 @@ def load(folder: str | PathLike[str], device: str = "auto") -> Model:
 
 
 def _build(record: dict[str, Any], weights: dict[str, torch.Tensor]) -> Model:
-    config = Config(**record["config"])
-    layout, interval = Layout.from_json(record), np.timedelta64(round(record["interval_seconds"] * 1e9), "ns")
-    dynamics = build(layout, config, float(interval / HOUR), len(record["static"]))
-    if isinstance(dynamics, Dynamics) and not record["bridged"]:
+    dynamics = build(Blueprint.from_json(record, record["normalisation"]["hours"]))
+    if not record["bridged"]:
         dynamics.drop_posterior()
     dynamics.load_state_dict(weights)
-    dynamics.precision, dynamics.conditioning.static_names = record["precision"], record["static"]
-    dynamics.unit_hours = record["normalisation"]["hours"]
+    dynamics.precision = record["precision"]
     for name in "mean", "scale":
         buffer = dynamics.normaliser.get_buffer(name)
         buffer.copy_(torch.tensor(record["normalisation"][name]).view_as(buffer))
-    split = Split(**{name: parse_time(time, name) for name, time in record["split"].items()})
-    stepping = Stepping(**record["stepping"])
-    return Model(dynamics, layout, config, split, interval, stepping, record["history"], record["seen"])
+    return Model(dynamics, Stepping(**record["stepping"]), record["history"], record["seen"])

@@ -1,8 +1,6 @@
 """A trained forecast model: xarray in, xarray out."""
 
-import math
-import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,17 +10,16 @@ import xarray as xr
 
 from ..config.settings import Config
 from ..config.stepping import Stepping
-from ..config.times import HOUR, Duration, Time, parse_duration, show_time
-from ..data.axes import times_of
+from ..config.times import HOUR, Duration, Time, parse_duration
+from ..data.axes import at_times
 from ..data.layout import Layout
 from ..data.series import Split
 from ..forecasting.between import interpolate
-from ..forecasting.ensemble import Start, climate_spread, run_ensembles
-from ..forecasting.request import Request
+from ..forecasting.ensemble import stream_ensembles
+from ..forecasting.given import Supply
+from ..forecasting.request import Places, Request
+from ..forecasting.starts import Start, read_starts
 from ..nets.forecaster import Forecaster
-from ..storage.sizes import require_memory
-
-IMPLAUSIBLE = 8  # standard deviations from the training climate, as a root mean square over the grid
 
 
 @dataclass(eq=False, repr=False)
@@ -30,21 +27,13 @@ class Model:
     """What `sdecast.fit` and `sdecast.load` return.
 
     Attributes:
-        dynamics: The networks and normalisation, a torch module.
-        layout: The grid and the variables.
-        config: The settings it was trained with.
-        split: Where its validation and test periods start.
-        interval: The time between the states it was trained on.
+        dynamics: The networks and normalisation, a torch module. Its `blueprint` holds the settings.
         stepping: The scheme and step that forecasts use by default.
         history: One record for each validation during training.
         seen: A fingerprint of the data that it was trained and validated on.
     """
 
     dynamics: Forecaster
-    layout: Layout
-    config: Config
-    split: Split
-    interval: np.timedelta64
     stepping: Stepping
     history: list[dict[str, Any]] = field(default_factory=list)
     seen: dict[str, Any] = field(default_factory=dict)
@@ -52,6 +41,37 @@ class Model:
     def __repr__(self) -> str:
         rows, columns = self.layout.grid.shape
         return f"<sdecast.Model of {', '.join(self.layout.channels)} on {rows}x{columns}>"
+
+    @property
+    def config(self) -> Config:
+        """The settings it was trained with."""
+        return self.dynamics.blueprint.config
+
+    @property
+    def layout(self) -> Layout:
+        """The grid and the variables."""
+        return self.dynamics.layout
+
+    @property
+    def split(self) -> Split:
+        """Where its validation and test periods start."""
+        return self.dynamics.blueprint.split
+
+    @property
+    def interval(self) -> np.timedelta64:
+        """The time between the states it was trained on."""
+        return self.dynamics.blueprint.interval
+
+    @property
+    def driven(self) -> bool:
+        """Whether its forecasts need forcing or a boundary."""
+        return self.dynamics.blueprint.driven
+
+    @property
+    def inputs(self) -> list[str]:
+        """The names of the variables that it reads: those that it forecasts, and then its forcing."""
+        forcing = self.dynamics.blueprint.forcing
+        return self.layout.names + (forcing.names if forcing else [])
 
     def forecast(
         self,
@@ -62,27 +82,32 @@ class Model:
         method: str | None = None,
         dt: Duration | None = None,
         progress: bool = False,
+        *,
+        forcing: xr.Dataset | None = None,
+        boundary: xr.Dataset | None = None,
+        places: Places | None = None,
     ) -> xr.Dataset:
         """An ensemble forecast from each time (and trajectory) of `initial`.
 
         Args:
-            initial: The model's variables, in its units and on its grid, in any order of dimensions and coordinates.
+            initial: The model's variables, on its grid or a finer one, in any order of dimensions and coordinates.
                 If it has a `number` dimension, the members start from those states in turn.
             leads: Any lead times, such as ["90min", "6h"] or "1h..5d". They come back in rising order.
             members: The size of each ensemble.
             seed: With a start's time and trajectory, and a member's number, it fixes that member's noise.
             method, dt: The solver's scheme and step. By default, the model's own.
             progress: Show a progress bar on a terminal.
+            forcing, boundary: For a model that was trained with them, data or a forecast that cover every lead.
+                They are interpolated in time, and regridded if need be.
+            places: Pairs of latitude and longitude (on a plane, of y and x). The result holds only these points.
 
         Returns:
             The variables with the names, units and spatial layout of `initial`, and the leading dimensions
             ([trajectory,] time, number, prediction_timedelta), where `time` is the initial time.
         """
-        request = Request.of(self, initial, leads, members, seed, self.stepping_for(method, dt))
-        shape = (*request.shape, *self.layout.shape)
-        require_memory(4 * math.prod(shape), str(request), "Stream it to a file with sdecast.write_forecast.")
-        values = run_ensembles(self.dynamics, request.starts, request.leads, members, seed, request.stepping, progress)
-        return request.labelled(request.fields(values.reshape(shape)))
+        stepping = self.stepping_for(method, dt)
+        request = Request(self.dynamics, initial, leads, members, seed, stepping, forcing, boundary, places)
+        return request.in_memory(progress)
 
     def interpolate(
         self, data: xr.Dataset, times: Time | Iterable[Time] | None = None, step: Duration | None = None
@@ -94,45 +119,56 @@ class Model:
             times: The times wanted. One that lies in a gap or outside the data is refused.
             step: In place of `times`, every such step from the data's first time, except in gaps.
         """
-        return interpolate(self, data, times, step)
+        return interpolate(self.dynamics, data, times, step)
 
     def stepping_for(self, method: str | None = None, dt: Duration | None = None) -> Stepping:
         """The model's own scheme and step, with each replaced if it is given."""
         if method is not None and method not in self.dynamics.schemes:
             raise ValueError(f"method is {method!r}, but this model takes {', '.join(self.dynamics.schemes)}.")
-        hours = self.stepping.hours if dt is None else float(parse_duration(dt, "dt") / HOUR)
+        hours = self.stepping.hours if dt is None else float(parse_duration(dt, "dt", self.layout.calendar) / HOUR)
         if hours <= 0:
             raise ValueError(f"dt is {dt!r}, but must be at least one second.")
         return Stepping(method or self.stepping.method, hours)
 
     def starts(self, initial: xr.Dataset) -> list[Start]:
         """One start for each trajectory and time of `initial`, with time varying fastest."""
-        values, times = self.layout.read(initial), times_of(initial)
-        names = np.atleast_1d(initial["trajectory"]) if "trajectory" in (*initial.coords, *initial.dims) else [""]
-        starts = [
-            Start(run[:, index], time, str(name))
-            for name, run in zip(names, values, strict=True)
-            for index, time in enumerate(times)
-        ]
-        self._check_plausible(starts, initial)
-        return starts
+        return read_starts(self.dynamics, initial)
+
+    def ensembles(
+        self,
+        data: xr.Dataset,
+        runs: np.ndarray,
+        times: np.ndarray,
+        leads: np.ndarray,
+        members: int,
+        seed: int,
+        stepping: Stepping,
+    ) -> Iterator[torch.Tensor]:
+        """Forecasts from these trajectories and times of `data`, which also drive them, at one lead after another.
+
+        Each is (start, member, channel, y, x), on the model's device. A start whose forcing or boundary ends early
+        goes on with the last that it has, so its forecast means nothing beyond its `reach`.
+        """
+        distinct, back = np.unique(times, return_inverse=True)
+        supplies, by_time = self._supplies(data), []
+        for time, reach in zip(distinct, self.reach(data, distinct, leads[-1]), strict=True):
+            initial = at_times(data, np.array([time]), self.layout.calendar)
+            by_time.append(read_starts(self.dynamics, initial, reach, *supplies))
+        starts = [by_time[index][run] for run, index in zip(runs, back, strict=True)]
+        return stream_ensembles(self.dynamics, starts, leads, members, seed, stepping)
+
+    def reach(self, data: xr.Dataset, times: np.ndarray, lead: np.timedelta64) -> np.ndarray:
+        """From each of `times`, the longest lead up to `lead` for which `data` hold the forcing and the boundary."""
+        supplies = [supply for supply in self._supplies(data) if supply is not None]
+        return np.array([min([lead, *(supply.reach(time, lead) for supply in supplies)]) for time in times])
+
+    def _supplies(self, data: xr.Dataset) -> tuple[Supply | None, Supply | None]:
+        return Supply.of_forcing(self.dynamics.blueprint, data), Supply.of_boundary(self.dynamics.blueprint, data)
+
+    def static_fields(self) -> dict[str, np.ndarray]:
+        """Each static field, (y, x), less its mean and over its standard deviation."""
+        return dict(zip(self.dynamics.blueprint.static, self.dynamics.conditioning.static.cpu().numpy(), strict=True))
 
     def climate(self) -> tuple[torch.Tensor, torch.Tensor]:
         """The training period's mean and standard deviation in physical units, each (channel, y, x), on the CPU."""
         return self.dynamics.normaliser.climate_mean.cpu(), self.dynamics.normaliser.climate_std.cpu()
-
-    def _check_plausible(self, starts: list[Start], initial: xr.Dataset) -> None:
-        """Catch values in another unit, which attributes cannot do if they are absent or wrong."""
-        mean, spread = self.climate()[0].double().numpy(), climate_spread(self.dynamics).cpu().numpy()
-        for start in starts:
-            distances = np.sqrt(np.square(start.states - mean).mean((-2, -1)).max(0)) / spread
-            if distances[worst := distances.argmax()] > IMPLAUSIBLE:
-                message = (
-                    f"{self.layout.channels[worst]!r} at {show_time(start.time)} lies {distances[worst]:.0f} standard "
-                    f"deviations from the training data: its mean is {start.states[:, worst].mean():.4g}, and theirs "
-                    f"{mean[worst].mean():.4g}. Check its unit."
-                )
-                if not (self.layout.units[worst] and self.layout.units_in(initial)[worst]):
-                    raise ValueError(message)
-                warnings.warn(message, stacklevel=6)
-                return

@@ -2,15 +2,16 @@
 
 import torch
 
-from ..config.settings import Config
-from ..data.layout import Layout
+from .blueprint import Blueprint
 from .dynamics import Dynamics
 from .flow import Flow
 from .forecaster import Forecaster
 
+METHODS: dict[str, type[Forecaster]] = {"sde": Dynamics, "flow": Flow}
 
-def build(layout: Layout, config: Config, interval_hours: float, static_fields: int) -> Forecaster:
-    """The weights follow from `config.seed`. torch's own generator is left as it was."""
+
+def build(blueprint: Blueprint) -> Forecaster:
+    """The weights follow from the config's seed. torch's own generator is left as it was."""
     with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(config.seed)
-        return (Flow if config.method == "flow" else Dynamics)(layout, config, interval_hours, static_fields)
+        torch.default_generator.manual_seed(blueprint.config.seed)
+        return METHODS[blueprint.config.method](blueprint)

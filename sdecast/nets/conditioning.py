@@ -6,24 +6,18 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..config.times import HOUR, YEAR_DAYS
+from ..config.times import DAY
 from ..data.grid import Grid
+from .blueprint import Blueprint
 
-YEAR_HOURS = 24 * YEAR_DAYS
 SEASONS = 365
-TIME_FEATURES = 6
-
-
-def clock_of(times: np.ndarray) -> Tensor:
-    """The UTC hour of the day and the hour of the year, (time, 2). Reducing them first keeps float32 precise."""
-    hours = (times - np.datetime64("2000-01-01")) / HOUR
-    return torch.from_numpy(np.stack([hours % 24, hours % YEAR_HOURS], 1)).float()
+DAILY_FEATURES, TIME_FEATURES = 4, 6
 
 
 class Conditioning(nn.Module):
     """On a torus every place and time is like any other, so there it offers only the static fields given.
 
-    If `zonal`, the position leaves out the longitude, by which a network would learn a short record by heart.
+    A clock is (member, 2): the UTC hour of the day, and the hour of the year.
     """
 
     position: Tensor
@@ -32,54 +26,74 @@ class Conditioning(nn.Module):
     longitude: Tensor
     tides: Tensor
 
-    def __init__(self, grid: Grid, static_fields: int, zonal: bool = False):
+    def __init__(self, blueprint: Blueprint):
         super().__init__()
-        self.timed = not all(grid.periodic)
-        self.static_names: list[str] = []
-        y, x = torch.meshgrid(torch.tensor(grid.y), torch.tensor(grid.x), indexing="ij")
-        lat, lon = (y.deg2rad(), x.deg2rad()) if grid.spherical else (0 * y, 0 * x)
-        if grid.spherical and grid.periodic[1]:
-            sine, cosine = lat.sin(), lat.cos()
-            position = torch.stack(
-                [cosine, sine, sine.abs(), (sine * cosine).abs(), cosine * lon.sin(), cosine * lon.cos()]
-            )
-            position = position[:4] if zonal else position
-        else:
-            position = _standardised(torch.stack([y, x]))[: 2 * self.timed]
-        self.register_buffer("position", position.float(), persistent=False)
-        self.register_buffer("longitude", lon[:1].float(), persistent=False)
-        self.register_buffer("tides", torch.stack([lat.cos(), lat.cos() ** 2])[..., :1].float(), persistent=False)
-        self.register_buffer("static", torch.zeros(static_fields, *grid.shape))
+        grid, self.calendar = blueprint.layout.grid, blueprint.layout.calendar
+        self.timed, self.year_hours = not all(grid.periodic), self.calendar.year_hours
+        degrees = grid.latlon() if grid.located else np.zeros((2, *grid.shape))
+        lat, lon = torch.from_numpy(np.deg2rad(np.stack(degrees))).float()
+        position = _position(grid, lat, lon, zonal=blueprint.config.mirror)
+        tides = torch.stack([lat.cos(), lat.cos() ** 2]) * blueprint.daily
+        if not grid.cells:  # One row holds all longitudes, and one column all latitudes.
+            lon, tides = lon[:1], tides[..., :1]
+        self.register_buffer("position", position, persistent=False)
+        self.register_buffer("longitude", lon.contiguous(), persistent=False)
+        self.register_buffer("tides", tides.contiguous(), persistent=False)
+        self.register_buffer("static", torch.zeros(len(blueprint.static), *grid.shape))
         self.register_buffer("seasons", torch.zeros(SEASONS, 2))
-        self.place_features, self.time_features = len(position) + static_fields, TIME_FEATURES * self.timed
+        self.place_features = len(position) + len(blueprint.static)
+        self.time_features = TIME_FEATURES if self.timed else 0
 
-    def fit_static(self, names: list[str], fields: np.ndarray) -> None:
-        self.static_names = names
+    def fit_static(self, fields: np.ndarray) -> None:
         self.static.copy_(_standardised(torch.from_numpy(fields)))
 
-    def fit_seasons(self, times: np.ndarray) -> None:
-        """A day of the year that training never saw counts as the nearest that it did, so nothing is extrapolated."""
+    def fit_seasons(self, times: np.ndarray, interval: np.timedelta64) -> None:
+        """A day of the year that training never saw counts as the nearest that it did, so nothing is extrapolated.
+
+        Training sees the days between two `times` that are one `interval` apart.
+        """
+        firsts = times[:-1][np.diff(times) == interval]
+        between = firsts[:, None] + np.arange(min(interval // DAY, SEASONS)) * DAY
+        hours = self.clock(np.append(times, between))[:, 1]
+        days = (hours * (SEASONS / self.year_hours)).round().long().unique() % SEASONS
         turns = torch.arange(SEASONS) * (2 * math.pi / SEASONS)
         circle = torch.stack([turns.sin(), turns.cos()], 1)
-        days = (clock_of(times)[:, 1] * (SEASONS / YEAR_HOURS)).round().long().unique() % SEASONS
         seen = torch.cat([circle[days], self.seasons[self.seasons.any(1)]])  # with those of an earlier fit
         self.seasons.copy_(seen[(circle @ seen.T).argmax(1)])
+
+    def clock(self, times: np.ndarray) -> Tensor:
+        return torch.from_numpy(self.calendar.clock(times)).float()
 
     def place(self, mirrored: bool = False) -> Tensor:
         """Position and static fields: (1, place_features, y, x)."""
         return torch.cat([self.position, self.static.flip(-2) if mirrored else self.static])[None]
 
     def time(self, clock: Tensor) -> Tensor:
-        """The daily and half-daily waves of local solar time, and the season: (batch, time_features, y, x)."""
+        """The daily and half-daily waves of local solar time, and the season: (member, time_features, y, x)."""
+        shape = self.static.shape[1:]
         if not self.timed:
-            return clock.new_zeros(len(clock), 0, *self.static.shape[1:])
-        solar = clock[:, 0, None, None, None] * (math.pi / 12) + self.longitude
+            return clock.new_zeros(len(clock), 0, *shape)
+        hour_of_day, hour_of_year = clock.unbind(1)
+        solar = hour_of_day[:, None, None, None] * (math.pi / 12) + self.longitude
         waves = torch.cat([solar, 2 * solar], 1)
-        day = clock[:, 1:] * (SEASONS / YEAR_HOURS)
-        index = day[:, 0].long()
-        season = self.seasons[index % SEASONS].lerp(self.seasons[(index + 1) % SEASONS], day.frac())
-        seasonal = season[..., None, None].expand(-1, -1, *self.static.shape[1:])
-        return torch.cat([waves.sin() * self.tides, waves.cos() * self.tides, seasonal], 1)
+        day = hour_of_year * (SEASONS / self.year_hours)
+        today, tomorrow = self.seasons[day.long() % SEASONS], self.seasons[(day.long() + 1) % SEASONS]
+        season = today.lerp(tomorrow, day.frac()[:, None])[..., None, None].expand(-1, -1, *shape)
+        return torch.cat([waves.sin() * self.tides, waves.cos() * self.tides, season], 1)
+
+
+def _position(grid: Grid, lat: Tensor, lon: Tensor, zonal: bool) -> Tensor:
+    """(feature, y, x). If `zonal`, it leaves out the longitude, by which a network learns a short record by heart."""
+    if all(grid.periodic):
+        return torch.zeros(0, *grid.shape)
+    if not (grid.located and grid.periodic[1]):
+        axes = torch.tensor(grid.y), torch.tensor(grid.x)
+        return _standardised(torch.stack(torch.meshgrid(*axes, indexing="ij"))).float()
+    sine, cosine = lat.sin(), lat.cos()
+    features = [cosine, sine, sine.abs(), (sine * cosine).abs()]
+    if not zonal:
+        features += [cosine * lon.sin(), cosine * lon.cos()]
+    return torch.stack(features)
 
 
 def _standardised(fields: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """The baseline: conditional flow matching (Lipman et al. 2023) of the change in one interval, applied in turn."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
@@ -9,10 +9,10 @@ from torch import Tensor
 
 import sdesolve
 
-from ..config.settings import Config
 from ..config.stepping import EVALUATIONS, Stepping
-from ..data.layout import Layout
-from .forecaster import Forecaster, without_noise
+from .blueprint import Blueprint
+from .forecaster import Coefficient, Forecaster, as_lead, without_noise
+from .given import Context
 from .networks import Conditioned
 
 FREQUENCIES = 2
@@ -27,23 +27,26 @@ class Flow(Forecaster):
 
     continuous, schemes = False, tuple(EVALUATIONS)
 
-    def __init__(self, layout: Layout, config: Config, interval_hours: float, static_fields: int):
-        super().__init__(layout, config, interval_hours, static_fields)
+    def __init__(self, blueprint: Blueprint):
+        super().__init__(blueprint)
         self.accurate_steps.fill_(STEPS)
-        channels, known = len(layout.channels), self.conditioning
-        inputs = self.normaliser.features + known.time_features + channels + 2 * FREQUENCIES
-        self.network = Conditioned(config.drift, inputs, 2 * channels, known.place_features, layout.grid.periodic)
+        layout, known = blueprint.layout, self.conditioning
+        channels, place = len(layout.channels), known.place_features
+        inputs = self.normaliser.features + known.time_features + 2 * self.given.features + channels + 2 * FREQUENCIES
+        self.network = Conditioned(blueprint.config.drift, inputs, 2 * channels, place, layout.grid.periodic)
 
-    def velocity(self, z: Tensor, clock: Tensor) -> Callable[[Tensor, Tensor], Tensor]:
-        """The ODE's right side as a function of (s, x), for changes from the states z."""
-        network = self.network.bound(self.conditioning.place(), self.precision)
-        known = self.normaliser.views(z), self.conditioning.time(clock)
+    def velocity(self, z: Tensor, context: Context, lead: float = 0.0) -> Coefficient:
+        """The ODE's right side as a function of (s, x), for changes from the states z at `lead` hours."""
+        network = self.network.at_place(self.conditioning.place(), self.precision)
+        known = [self.normaliser.views(z), self.conditioning.time(context.clock + lead)]
+        for end in lead, lead + self.interval_hours:
+            known += self.given.views(z, self.given.at(context, as_lead(end, z)), self.normaliser.anomaly_size())
         frequencies = math.pi * torch.arange(1, FREQUENCIES + 1, device=z.device)[:, None, None]
 
         def velocity(s: Tensor, x: Tensor) -> Tensor:
-            s = s.reshape(-1, 1, 1, 1)
+            s = s.to(x.dtype).reshape(-1, 1, 1, 1)
             angles = (s * frequencies).expand(len(x), -1, *x.shape[2:])
-            mean, log_std = network(*known, x, angles.sin(), angles.cos()).chunk(2, 1)
+            mean, log_std = network(*known, self.normaliser.filled(x), angles.sin(), angles.cos()).chunk(2, 1)
             # The exact velocity if the change were normal with this mean and spread. Any velocity has that form,
             # since both depend on x, and it spares the network from learning to copy x at every gain.
             variance = (6 * (log_std / 3).tanh()).exp()
@@ -52,7 +55,13 @@ class Flow(Forecaster):
         return velocity
 
     def solve(
-        self, z: Tensor, clock: Tensor, hours: np.ndarray, seeds: Sequence[int], stepping: Stepping, tree: bool = False
+        self,
+        z: Tensor,
+        context: Context,
+        hours: np.ndarray,
+        seeds: Sequence[int],
+        stepping: Stepping,
+        tree: bool = False,
     ) -> Iterator[Tensor]:
         counts = np.round(hours / self.interval_hours)
         if len(odd := hours[np.abs(hours / self.interval_hours - counts) > 1e-6]):
@@ -63,7 +72,8 @@ class Flow(Forecaster):
         ds = min(1.0, stepping.hours / self.interval_hours)
         for count in range(int(counts[-1])):
             noise = sdesolve.wiener_paths([count, count + 1], z.shape, seeds, device=z.device)[1]
-            ode = without_noise(self.velocity(z, clock + count * self.interval_hours))
-            z = z + sdesolve.sdeint(ode, noise, [0, 1], dt=ds, method=stepping.method, seed=0, on_nonfinite="ignore")[1]
+            ode = without_noise(self.velocity(z, context, count * self.interval_hours))
+            path = sdesolve.sdeint(ode, noise, [0, 1], dt=ds, method=stepping.method, seed=0, on_nonfinite="ignore")
+            z, _ = self.settled(z + path[1], context, (count + 1) * self.interval_hours)
             if count + 1 in counts:
                 yield z

@@ -1,8 +1,8 @@
-"""What the SDE and the autoregressive baseline share, and all that forecasts and scores may ask of them."""
+"""What the SDE and the autoregressive baseline share, and all that forecasts and training may ask of them."""
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import torch
@@ -10,12 +10,14 @@ from torch import Tensor, nn
 
 import sdesolve
 
-from ..config.settings import Config
 from ..config.stepping import Stepping
 from ..data.layout import Layout
-from .conditioning import Conditioning, clock_of
-from .noise import CALIBRATED
+from .blueprint import Blueprint
+from .conditioning import Conditioning
+from .given import Context, Given
 from .normaliser import Normaliser
+
+Coefficient = Callable[[Tensor, Tensor], Tensor]
 
 _DISCRETE = "This model is autoregressive, so it has no {}. Train one with method sde."
 
@@ -23,72 +25,140 @@ _DISCRETE = "This model is autoregressive, so it has no {}. Train one with metho
 class Forecaster(nn.Module, ABC):
     """Fields are in physical units and states z are normalised. Both are shaped (member, channel, y, x).
 
+    A driven model also takes `given`: its forcing's channels and then, if it has a boundary, the state's, in physical
+    units at 0, 1, 2, ... intervals from the start, as (course, knot, channel, y, x). Member i follows the course
+    `rows[i]`, or by default course i.
+
     Attributes:
         continuous: Whether it forecasts at any lead, or only at multiples of its interval.
-        unit_hours: The interval that its outputs refer to: that of the data it was first trained on.
+        schemes: Those that can solve it, the most accurate last.
+        bridged: Whether it has a posterior that belongs to its drift. CRPS training moves the drift on from it.
         accurate_steps: The steps of rk4 that one interval needs.
         precision: The type of the numbers inside its U-Nets.
     """
 
     continuous: bool
     schemes: tuple[str, ...]
+    bridged = False
     accurate_steps: Tensor
 
-    def __init__(self, layout: Layout, config: Config, interval_hours: float, static_fields: int):
+    def __init__(self, blueprint: Blueprint):
         super().__init__()
-        self.interval_hours = self.unit_hours = interval_hours
-        self.precision = "float32"
+        self.blueprint, self.precision = blueprint, "float32"
+        self.interval_hours = blueprint.interval_hours
         self.register_buffer("accurate_steps", torch.tensor(1))
-        self.normaliser = Normaliser(layout)
-        self.conditioning = Conditioning(layout.grid, static_fields, zonal=config.mirror)
+        self.normaliser = Normaliser(blueprint.layout, blueprint.bounds)
+        self.conditioning = Conditioning(blueprint)
+        self.given = Given(blueprint)
 
     @property
     def device(self) -> torch.device:
         return self.normaliser.scale.device
 
+    @property
+    def layout(self) -> Layout:
+        return self.blueprint.layout
+
     @abstractmethod
     def solve(
-        self, z: Tensor, clock: Tensor, hours: np.ndarray, seeds: Sequence[int], stepping: Stepping, tree: bool = False
+        self,
+        z: Tensor,
+        context: Context,
+        hours: np.ndarray,
+        seeds: Sequence[int],
+        stepping: Stepping,
+        tree: bool = False,
     ) -> Iterator[Tensor]:
-        """The states at the leads `hours`. With `tree`, every stepping sees the same noise, at some cost."""
+        """The `settled` states at the leads `hours`. With `tree`, every stepping sees the same noise, at some cost."""
 
     def rollout(
-        self, fields: Tensor, times: np.ndarray, hours: np.ndarray, seeds: Sequence[int], stepping: Stepping
+        self,
+        fields: Tensor,
+        times: np.ndarray,
+        hours: np.ndarray,
+        seeds: Sequence[int],
+        stepping: Stepping,
+        given: Tensor | None = None,
+        rows: Sequence[int] | np.ndarray | None = None,
     ) -> Iterator[Tensor]:
-        """The forecast at each of the rising, positive leads `hours`. Values may be NaN.
+        """The forecast at each of the rising, positive leads `hours`. Where it has diverged, it is NaN or infinite.
 
         Member i starts at `times[i]` and takes its noise from `seeds[i]`.
         """
-        states = self.solve(*self.started(fields, times), hours, seeds, stepping)
-        return map(self.normaliser.decode, states)
+        z0, context = self.started(fields, times, given, rows)
+        low, high = self.normaliser.sound_range(z0)
+        for z in self.solve(z0, context, hours, seeds, stepping):
+            yield self.normaliser.decode(z).masked_fill_((z < low) | (z > high), math.inf)
 
-    def started(self, fields: Tensor, times: np.ndarray) -> tuple[Tensor, Tensor]:
-        """The state and the clock, on the model's device."""
-        return self.normaliser.encode(fields.to(self.device)), clock_of(times).to(self.device)
+    def started(
+        self,
+        fields: Tensor,
+        times: np.ndarray,
+        given: Tensor | None = None,
+        rows: Sequence[int] | np.ndarray | None = None,
+    ) -> tuple[Tensor, Context]:
+        """The state and its context, on the model's device."""
+        z, clock = self.normaliser.encode(fields.to(self.device)), self.conditioning.clock(times).to(self.device)
+        if not self.blueprint.driven:
+            return z, Context(clock)
+        if given is None:
+            raise ValueError("This model needs its forcing or boundary, and none was given.")
+        given, courses = given.to(self.device), np.arange(len(z)) if rows is None else np.asarray(rows)
+        first_members = np.unique(courses, return_index=True)[1].tolist()
+        forcing, boundary = given[:, :, : self.given.forced], given[:, :, self.given.forced :]
+        states = self.normaliser.encode(boundary) if self.given.guided else None
+        encoded = self.given.encode(forcing, states, self.normaliser.usual(), clock[first_members])
+        return z, Context(clock, encoded, torch.from_numpy(courses).to(self.device))
+
+    def settled(self, z: Tensor, context: Context, lead: Tensor | float) -> tuple[Tensor, Tensor | None]:
+        """The state with the cells set that the solver does not decide, and the given fields, at `lead` hours."""
+        given = self.given.at(context, as_lead(lead, z)) if context.given is not None else None
+        return self.normaliser.filled(self.given.imposed(z, given)), given
 
     def take_over(self, other: "Forecaster") -> None:
         """Copy another's weights and normalisation, but not its calibration. A dropped posterior starts afresh."""
-        learned = {name: x for name, x in other.state_dict().items() if name.removeprefix("noise.") not in CALIBRATED}
-        self.load_state_dict(self.state_dict() | learned)
-        self.unit_hours, self.conditioning.static_names = other.unit_hours, other.conditioning.static_names
+        self.load_state_dict(self.state_dict() | other.state_dict())
         self.normaliser.mean.copy_(other.normaliser.mean)
         self.normaliser.scale.copy_(other.normaliser.scale)
+        for setting in self.calibration().values():
+            setting.zero_()
 
-    def tendency(self, fields: Tensor, times: np.ndarray) -> Tensor:
+    def calibration(self) -> dict[str, Tensor]:
+        """The settings of the noise that calibration may change in place, each (channel,)."""
+        return {}
+
+    def noise_parameters(self) -> list[nn.Parameter]:
+        return []
+
+    def drop_posterior(self) -> None:
+        self.bridged = False
+
+    def follow(self, z: Tensor, context: Context, hours: np.ndarray, steps: int) -> Tensor:
+        """The states at `hours`, from 0 on, under the drift alone, by rk4 with `steps` an interval."""
+        raise ValueError(_DISCRETE.format("drift"))
+
+    def tendency(self, fields: Tensor, times: np.ndarray, given: Tensor | None = None) -> Tensor:
         """The drift at these states and times, in physical units per hour."""
         raise ValueError(_DISCRETE.format("drift"))
 
-    def noise_strength(self, fields: Tensor, times: np.ndarray) -> Tensor:
+    def noise_strength(self, fields: Tensor, times: np.ndarray, given: Tensor | None = None) -> Tensor:
         """The noise's standard deviation in each cell after one hour without drift, in physical units.
 
         Calibration lets it change with the lead. This is its strength at a lead of one interval.
         """
         raise ValueError(_DISCRETE.format("diffusion"))
 
-    def between(self, before: Tensor, after: Tensor, times: np.ndarray, fractions: np.ndarray) -> Tensor:
+    def between(
+        self, before: Tensor, after: Tensor, times: np.ndarray, fractions: np.ndarray, given: Tensor | None = None
+    ) -> Tensor:
         """The fields at `fractions` of the way from `before`, at `times`, to `after`: (fraction, *before.shape)."""
         raise ValueError(_DISCRETE.format("states between its steps"))
 
 
-def without_noise(drift: Any) -> sdesolve.SDE:
+def as_lead(t: Tensor | float, z: Tensor) -> Tensor:
+    """A time, or one for each member, in the state's dtype and shaped (1 or member, 1)."""
+    return t.to(z.dtype).reshape(-1, 1) if isinstance(t, Tensor) else z.new_full((1, 1), t)
+
+
+def without_noise(drift: Coefficient) -> sdesolve.SDE:
     return sdesolve.SDE(drift, lambda t, z: z.new_zeros(()), additive=True)

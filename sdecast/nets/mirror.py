@@ -7,10 +7,16 @@ from torch import Tensor, nn
 
 from ..data.layout import Layout
 from ..data.names import identify
+from .blueprint import Blueprint
 from .conditioning import Conditioning
 from .networks import Conditioned
 
 ODD = ("v", "v10", "v100", "vo", "pv")  # change sign in a mirror
+
+
+def _signs(layout: Layout) -> Tensor:
+    names = [identify(variable.name)[0] for variable in layout.variables for _ in variable.channels]
+    return torch.tensor([-1.0 if name in ODD else 1.0 for name in names])
 
 
 class Mirror(nn.Module):
@@ -19,16 +25,19 @@ class Mirror(nn.Module):
     output_signs: Tensor
     input_signs: Tensor
 
-    def __init__(self, layout: Layout):
+    def __init__(self, blueprint: Blueprint):
         super().__init__()
-        names = [identify(variable.name)[0] for variable in layout.variables for _ in variable.channels]
-        signs = torch.tensor([-1.0 if name in ODD else 1.0 for name in names])
-        # In the order of Normaliser.views and Conditioning.time.
-        inputs = torch.cat([signs, -signs, signs, signs, torch.tensor([1.0, 1, 1, 1, -1, -1])])
+        signs = _signs(blueprint.layout)
+        # In the order of Normaliser.views, Conditioning.time and Given.views.
+        inputs = [signs, -signs, signs, signs, torch.tensor([1.0, 1, 1, 1, -1, -1])]
+        if blueprint.forcing is not None:
+            inputs.append(_signs(blueprint.forcing))
+        if blueprint.config.boundary:
+            inputs.append(signs)
         self.register_buffer("output_signs", signs[:, None, None], persistent=False)
-        self.register_buffer("input_signs", inputs[:, None, None], persistent=False)
+        self.register_buffer("input_signs", torch.cat(inputs)[:, None, None], persistent=False)
 
-    def bound(
+    def around(
         self, network: Conditioned, known: Conditioning, precision: str, flipped: Tensor | None
     ) -> Callable[..., Tensor]:
         """The network for members of which those marked in `flipped` are mirrored. If None, the mean of both ways."""
@@ -38,7 +47,8 @@ class Mirror(nn.Module):
             return outputs.flip(-2) * self.output_signs
 
         if flipped is not None:
-            chosen, mask = network.bound(places[flipped.long()], precision), flipped.view(-1, 1, 1, 1)
+            chosen = network.at_place(places[flipped.long()], precision)
+            mask = flipped.view(-1, 1, 1, 1)
 
             def one_way(*inputs: Tensor) -> Tensor:
                 x = torch.cat(inputs, 1)
@@ -46,7 +56,7 @@ class Mirror(nn.Module):
                 return torch.where(mask, back(outputs), outputs)
 
             return one_way
-        upright, mirrored = (network.bound(place, precision) for place in places.split(1))
+        upright, mirrored = (network.at_place(place, precision) for place in places.split(1))
 
         def both_ways(*inputs: Tensor) -> Tensor:
             x = torch.cat(inputs, 1)

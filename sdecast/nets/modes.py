@@ -43,6 +43,7 @@ class Modes(nn.Module):
     On grids of more than MOST_MODES cells a side, the shortest modes are left out.
 
     Attributes:
+        kept: The number of modes over the number of cells.
         wavenumber: The root of each mode's eigenvalue, in radians per cell height: (x mode, y mode).
         bands: The weights that interpolate a gain between BANDS + 1 wavenumbers: (x mode, y mode, BANDS + 1).
     """
@@ -64,6 +65,7 @@ class Modes(nn.Module):
             values.append(value[:MOST_MODES])
             vectors.append(vector[:, :MOST_MODES].clone())
         along_y, wavenumber = torch.stack(vectors), torch.stack(values).clamp(min=0).sqrt()
+        self.kept = wavenumber.numel() / math.prod(grid.shape)
         longest = 1.5 * math.pi / grid.shape[0]
         tensors = {
             "along_x": along_x,

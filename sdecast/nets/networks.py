@@ -21,7 +21,7 @@ class Conditioned(nn.Module):
         self.unet = DESIGNS[network.kind or "gated"](inputs, outputs, network.widths, network.blocks, periodic)
         self.embedding = nn.Conv2d(place_features, network.widths[0], 1, bias=False) if place_features else None
 
-    def bound(self, place: Tensor, precision: str) -> Callable[..., Tensor]:
+    def at_place(self, place: Tensor, precision: str) -> Callable[..., Tensor]:
         """The network as a function of its inputs, which it joins along the channels."""
-        context = None if self.embedding is None else self.embedding(place)
-        return lambda *inputs: run(self.unet, torch.cat(inputs, 1), context, precision)
+        embedded = None if self.embedding is None else self.embedding(place)
+        return lambda *inputs: run(self.unet, torch.cat(inputs, 1), embedded, precision)

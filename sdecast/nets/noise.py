@@ -25,9 +25,8 @@ class Filter:
     rest: Tensor
 
     def __call__(self, fields: Tensor) -> Tensor:
-        return (
-            self.modes.synthesise(self.modes.analyse(fields) * (self.gain - self.rest)) + self.rest[..., None] * fields
-        )
+        excess = self.modes.analyse(fields) * (self.gain - self.rest)
+        return self.modes.synthesise(excess) + self.rest[..., None] * fields
 
     def inverse(self, fields: Tensor) -> Tensor:
         return Filter(self.modes, 1 / self.gain, 1 / self.rest)(fields)
@@ -58,7 +57,8 @@ class Noise(nn.Module):
         super().__init__()
         channels = shape[0]
         self.kind, self.modes = kind, modes
-        self.level = nn.Parameter(torch.full((1, channels, 1, 1), held * math.log(HELD_NOISE / INITIAL_NOISE) / GAIN))
+        level = math.log(HELD_NOISE / INITIAL_NOISE) / GAIN if held else 0.0
+        self.level = nn.Parameter(torch.full((1, channels, 1, 1), level))
         self.cells = nn.Parameter(torch.zeros(shape)) if kind == "cell" else None
         self.spectrum = None if modes is None else nn.Parameter(torch.zeros(BANDS + 1, channels))
         self.network = None
@@ -68,6 +68,10 @@ class Noise(nn.Module):
             self.network = nn.ModuleDict({"hidden": nn.Conv2d(features, WIDTH, 1), "head": head})
         for name in CALIBRATED:
             self.register_buffer(name, torch.zeros(channels))
+
+    def calibration(self) -> dict[str, Tensor]:
+        """White noise has no tilt."""
+        return {name: self.get_buffer(name) for name in CALIBRATED if name != "tilt" or self.spectrum is not None}
 
     def log_spread(self, features: Tensor | None) -> Tensor:
         """The logarithm of the noise that one interval gathers. It broadcasts to (batch, channel, y, x)."""
@@ -94,6 +98,6 @@ class Noise(nn.Module):
         slope = torch.linspace(1, -1, BANDS + 1, device=self.tilt.device)[:, None]
         knots = GAIN * self.spectrum + slope * self.tilt
         gain, rest = (self.modes.bands @ knots).exp().mT[:, None], knots[-1, :, None].exp()
-        kept = self.modes.wavenumber.numel() / (len(self.modes.along_x) * self.modes.analysis.shape[1])
+        kept = self.modes.kept
         size = (kept * gain.square().mean((0, 1, 3))[:, None] + (1 - kept) * rest.square()).sqrt()
         return Filter(self.modes, gain / size + FLOOR, rest / size + FLOOR)

@@ -3,21 +3,29 @@
 Learned filters turn the state and the static fields into pairs of a stream function a and a tracer b. Their
 Jacobians, and terms linear in their gradients, are filtered back into a tendency. Coefficients vary with the
 distance from the equator, and the two hemispheres share them, so a few weeks of data are enough to learn from.
+
+    (a, b) = Into(z, static)
+    change = Out(u b_x + v b_y + c_east a_x + s c_north a_y + c_growth b) + r (z - usual) + heating(t)
+         u = w (c_down a_x - (1 + c_turn) s a_y) + c_u
+         v = w (c_down a_y + (1 + c_turn) s a_x) + s c_v
+         w = (1 + |grad a|^2 / SATURATION^2)^(-1/2)
+
+Here s = tanh(3 latitude) is the sense of rotation. With every c at 0, u b_x + v b_y is the Jacobian s w J(a, b).
 """
 
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from ..data.grid import Grid
-from .conditioning import Conditioning
+from .conditioning import DAILY_FEATURES, Conditioning
 from .modes import BANDS, Modes, cell_widths, hats
 from .normaliser import Normaliser
 
 PAIRS_PER_CHANNEL, MOST_PAIRS = 4, 32
-TERMS = 7
 LATITUDE_KNOTS, TIDE_KNOTS = 6, 12
 NARROWEST = 0.15  # of a cell's height: narrower cells near the poles count as this wide
 SATURATION = 4.0  # of the gradients. Without it, products of products could blow up in finite time.
@@ -33,6 +41,18 @@ def _derivative(size: int, periodic: bool) -> Tensor:
     if size > 4:
         matrix[:, 2:-2] = (identity[:, :-4] - identity[:, 4:] + 8 * (identity[:, 3:-1] - identity[:, 1:-3])) / 12
     return matrix
+
+
+class Coefficients(NamedTuple):
+    """The c of the formula above, each (pair, y, 1)."""
+
+    turn: Tensor
+    down: Tensor
+    east: Tensor
+    u: Tensor
+    north: Tensor
+    v: Tensor
+    growth: Tensor
 
 
 class Mixer(nn.Module):
@@ -71,41 +91,70 @@ class SphereTransport(nn.Module):
         }
         for name, tensor in tensors.items():
             self.register_buffer(name, tensor.float().contiguous(), persistent=False)
-        self.into, self.out = Mixer(channels + statics, 2 * self.pairs, 1.0), Mixer(self.pairs, channels, 0.0)
-        self.coefficients = nn.Parameter(torch.zeros(TERMS, self.pairs, LATITUDE_KNOTS))
+        self.into = Mixer(channels + statics, 2 * self.pairs, size=1.0)
+        self.out = Mixer(self.pairs, channels, size=0.0)
+        self.coefficients = nn.Parameter(torch.zeros(len(Coefficients._fields), self.pairs, LATITUDE_KNOTS))
         self.relaxation = nn.Parameter(torch.zeros(channels, LATITUDE_KNOTS))
-        # Heating and tides: the waves of solar time and a constant, by row, by static field, and by cell.
+        # Heating: the waves of solar time and a constant, by row, by static field, and by cell.
         self.forcing = nn.Parameter(torch.zeros(1 + statics, channels, known.time_features + 1, TIDE_KNOTS))
         self.cell_forcing = nn.Parameter(torch.zeros(channels, known.time_features + 1, *grid.shape))
 
-    def drift(self, normaliser: Normaliser, known: Conditioning) -> Callable[[Tensor, Tensor], Tensor]:
-        """The change in one interval as a function of the state and the time features. The filters are made once."""
+    def _into(self, normaliser: Normaliser, known: Conditioning) -> Callable[[Tensor], Tensor]:
+        """The map from z to all stream functions a, followed by all tracers b.
+
+        Here and below, the constant factors bring each part to a size of about 1, so that one learning rate suits all.
+        """
         modes, channels = self.modes, len(self.relaxation)
         k = modes.wavenumber[:, None, None] + 0.1
         stream, tracer = self.into.gains(modes).chunk(2, 1)
-        into, out = torch.cat([stream, 2 * k**1.5 * tracer], 1)[:, None], (self.out.gains(modes) / (k + 0.2))[:, None]
-        of_state = into[:, :, :, :channels] * 0.7 / normaliser.anomaly_size()[:, 0]
-        of_static: Tensor | float = 0.0
+        gains = torch.cat([stream, 2 * k**1.5 * tracer], 1)[:, None]  # A tracer is rougher, as vorticity is.
+        state_gains = gains[:, :, :, :channels] * 0.7 / normaliser.anomaly_size()[:, 0]
+        from_static: Tensor | float = 0.0
         if len(known.static):
-            of_static = (0.3 * into[:, :, :, channels:] * modes.analyse(known.static[None])[:, :, None]).sum(3)
-        c = (self.coefficients @ self.by_latitude)[..., None]
-        turning, north_a, north_b = (1 + c[0]) * self.spin, c[4] * self.spin, c[5] * self.spin
-        relaxation = 0.1 * (self.relaxation @ self.by_latitude)[..., None]
+            from_static = _mixed(modes.analyse(known.static[None]), 0.3 * gains[:, :, :, channels:])
+        return lambda z: modes.synthesise(_mixed(modes.analyse(z), state_gains) + from_static)
+
+    def _out(self) -> Callable[[Tensor], Tensor]:
+        """The map from the pairs' terms to the channels' tendencies."""
+        modes = self.modes
+        k = modes.wavenumber[:, None, None] + 0.1
+        gains = (self.out.gains(modes) / (k + 0.2))[:, None]
+        return lambda terms: modes.synthesise(_mixed(modes.analyse(terms), gains))
+
+    def _heating(self, known: Conditioning) -> Callable[[Tensor], Tensor]:
+        """The map from the time features to the tendency that does not depend on the state."""
         by_row = (self.forcing @ self.by_row)[..., None]
-        forcing = by_row[0] + 0.3 * (by_row[1:] * known.static[:, None, None]).sum(0) + CELL_UNIT * self.cell_forcing
-        daily, steady = 3 * forcing[:, :4], forcing[:, -1]
-        seasonal = 0.3 * forcing[:, 4:-1]
-        timed = torch.cat([daily, seasonal], 1)
+        by_static = (by_row[1:] * known.static[:, None, None]).sum(0)
+        maps = by_row[0] + 0.3 * by_static + CELL_UNIT * self.cell_forcing
+        daily, seasonal, steady = maps[:, :DAILY_FEATURES], maps[:, DAILY_FEATURES:-1], maps[:, -1]
+        timed = torch.cat([3 * daily, 0.3 * seasonal], 1)
+        return lambda time: (time[:, None] * timed).sum(2) + steady
+
+    def drift(self, normaliser: Normaliser, known: Conditioning) -> Callable[[Tensor, Tensor], Tensor]:
+        """The change in one interval as a function of the state and the time features. The filters are made once."""
+        into, out, heating = self._into(normaliser, known), self._out(), self._heating(known)
+        c = Coefficients(*(self.coefficients @ self.by_latitude)[..., None])
+        turning = (1 + c.turn) * self.spin
+        steady_v = c.v * self.spin
+        north = c.north * self.spin
+        relaxation = 0.1 * (self.relaxation @ self.by_latitude)[..., None]
+        usual = normaliser.usual()
 
         def drift(z: Tensor, time: Tensor) -> Tensor:
-            fields = modes.synthesise((modes.analyse(z)[:, :, None] * of_state).sum(3) + of_static)
-            east, north = fields @ self.d_dx * self.stretch, self.d_dy @ fields
-            (a_x, b_x), (a_y, b_y), b = east.chunk(2, 1), north.chunk(2, 1), fields[:, self.pairs :]
-            limit = (1 + torch.addcmul(a_x * a_x, a_y, a_y) / SATURATION**2).rsqrt()
-            u = torch.addcmul(c[3], limit, c[1] * a_x - turning * a_y)
-            v = torch.addcmul(north_b, limit, c[1] * a_y + turning * a_x)
-            terms = (u * b_x).addcmul(v, b_y).addcmul(c[2], a_x).addcmul(north_a, a_y).addcmul(c[6], b)
-            change = modes.synthesise((modes.analyse(terms)[:, :, None] * out).sum(3))
-            return change.addcmul(relaxation, normaliser.anomaly(z)) + (time[:, None] * timed).sum(2) + steady
+            pairs = into(z)
+            b = pairs[:, self.pairs :]
+            a_x, b_x = (pairs @ self.d_dx * self.stretch).chunk(2, 1)
+            a_y, b_y = (self.d_dy @ pairs).chunk(2, 1)
+            w = (1 + torch.addcmul(a_x * a_x, a_y, a_y) / SATURATION**2).rsqrt()
+            u = torch.addcmul(c.u, w, c.down * a_x - turning * a_y)
+            v = torch.addcmul(steady_v, w, c.down * a_y + turning * a_x)
+            advection = (u * b_x).addcmul(v, b_y)
+            terms = advection.addcmul(c.east, a_x).addcmul(north, a_y).addcmul(c.growth, b)
+            return out(terms).addcmul(relaxation, z - usual) + heating(time)
 
         return drift
+
+
+def _mixed(coefficients: Tensor, gains: Tensor) -> Tensor:
+    """Each mode's matrix, (x mode, 1, outputs, inputs, y mode), applied to (x mode, batch, inputs, y mode)."""
+    return (coefficients[:, :, None] * gains).sum(3)

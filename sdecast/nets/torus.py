@@ -59,15 +59,16 @@ class TorusTransport(nn.Module):
     def drift(self, normaliser: Normaliser, _: object = None) -> Callable[[Tensor, Tensor], Tensor]:
         """The change in one interval as a function of the state and the time features. The filters are made once."""
         filters = self._filters()
-        climate = torch.fft.rfft2(normaliser.encode(normaliser.climate_mean)[None], norm="forward")
+        climate = torch.fft.rfft2(normaliser.usual()[None], norm="forward")
         # L acts on anomalies of the long waves. Otherwise L and b cancel on the mean flow, and are slow to separate.
         offset = fields.apply_filters(filters[2 * self.channels :], climate)
         forcing = self.taper * (FORCING_UNIT * torch.view_as_complex(self.forcing) - offset)
 
         def drift(z: Tensor, _: Tensor) -> Tensor:
             q = torch.fft.rfft2(z, norm="forward")
-            velocity, linear = fields.apply_filters(filters, q).unflatten(1, (3, -1)).transpose(0, 1).split(2)
-            change = fields.advection(velocity, q, self.shape) + linear[0] + forcing
+            filtered = fields.apply_filters(filters, q).unflatten(1, (3, -1)).transpose(0, 1)
+            against_flow, linear = filtered[:2], filtered[2]  # -u, and L z
+            change = fields.advection(against_flow, q, self.shape) + linear + forcing  # -u . grad z + L z + b
             return torch.fft.irfft2(change, self.shape, norm="forward")
 
         return drift

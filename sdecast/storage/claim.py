@@ -77,7 +77,8 @@ def _paths_of(source: Input) -> set[Path]:
         return set()
     if isinstance(source, xr.Dataset):
         encodings = [source.encoding, *(variable.encoding for variable in source.variables.values())]
-        return {Path(encoding["source"]) for encoding in encodings if "source" in encoding}
+        names = [encoding["source"] for encoding in encodings if "source" in encoding]
+        return set(map(Path, [*names, *source.encoding.get("sources", ())]))
     return {Path(source).expanduser()}
 
 

@@ -1,11 +1,12 @@
 """Fitting the noise to the validation period, whose errors are larger than those that training saw."""
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
 
 from ..config.stepping import Stepping
-from ..nets.dynamics import Dynamics
-from ..nets.noise import CALIBRATED
+from ..nets.forecaster import Forecaster
 from .validation import Validation
 
 PROBE = 0.3  # the change of each setting from which its effect is measured
@@ -15,30 +16,44 @@ ROUNDS = 4
 CLOSE = 0.03
 
 
-def calibrate(dynamics: Dynamics, stepping: Stepping, short: Validation, long: Validation) -> np.ndarray:
+def calibrate(
+    dynamics: Forecaster,
+    stepping: Stepping,
+    short: Validation,
+    long: Validation,
+    out_of_time: Callable[[], bool] = lambda: False,
+) -> np.ndarray | None:
     """Bring spread/skill towards 1 at all leads by Gauss-Newton steps, and return it as (lead, channel).
 
     The settings are those of `Noise`, for each channel. `long` gives the leads that `short` does not reach.
+    If time runs out before their effects are measured, they stay as they were, and the result is None.
     """
-    noise = dynamics.noise
-    buffers = [noise.get_buffer(name) for name in CALIBRATED if name != "tilt" or noise.spectrum is not None]
+    buffers = list(dynamics.calibration().values())
     later = long.intervals > short.intervals[-1]
 
     def apply(settings: np.ndarray) -> None:
         for buffer, values in zip(buffers, settings, strict=True):
-            buffer.copy_(torch.from_numpy(values))
+            buffer.copy_(torch.from_numpy(values).float())
 
     def misses(settings: np.ndarray) -> np.ndarray:
         apply(settings)
-        ratios = [short(stepping)["spread_skill"], *([long(stepping)["spread_skill"][later]] if later.any() else [])]
+        ratios = short(stepping)["spread_skill"]
+        if later.any():
+            ratios = np.concatenate([ratios, long(stepping)["spread_skill"][later]])
         with np.errstate(divide="ignore"):
-            return np.log(np.concatenate(ratios))
+            return np.log(ratios)
 
     settings = np.stack([buffer.cpu().double().numpy() for buffer in buffers])
-    best, probes = misses(settings), PROBE * np.eye(len(buffers))[..., None]
-    slopes = np.stack([(misses(settings + probe) - best) / PROBE for probe in probes])  # (setting, lead, channel)
+    measured = []
+    for probe in 0, *PROBE * np.eye(len(buffers))[..., None]:
+        if out_of_time():
+            apply(settings)
+            return None
+        measured.append(misses(settings + probe))
+    best = measured[0]
+    slopes = (np.stack(measured[1:]) - best) / PROBE  # (setting, lead, channel)
     for _ in range(ROUNDS if np.isfinite(slopes).all() else 0):
-        if np.abs(best).max() < CLOSE:
+        if np.abs(best).max() < CLOSE or out_of_time():
             break
         normal = np.einsum("slc,tlc->cst", slopes, slopes) / len(best) + np.diag(RESTRAINT[: len(buffers)])
         pull = np.einsum("slc,lc->cs", slopes, best)[..., None] / len(best)

@@ -1,13 +1,13 @@
 """Training: from a dataset to a model."""
 
-import math
+import time
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import asdict, replace
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 import xarray as xr
 from tqdm import tqdm
@@ -16,42 +16,23 @@ from ..config.checks import pick_device
 from ..config.presets import configure
 from ..config.settings import Config
 from ..config.stepping import Stepping
-from ..config.times import HOUR, show_duration, show_span, show_time
-from ..data.axes import spread_evenly, times_of
+from ..config.times import show_duration
+from ..data.conventions import as_data
 from ..data.fingerprint import fingerprint
-from ..data.layout import Layout
 from ..data.opening import Paths
-from ..data.series import Series, Split, statistics
-from ..data.static import read_static, static_of
 from ..model.model import Model
-from ..nets.build import build
-from ..nets.dynamics import Dynamics
-from ..nets.forecaster import Forecaster
 from ..nets.precision import has_bfloat16
 from ..storage import checkpoint, ranks
-from ..storage.sizes import require_memory
-from .calibration import calibrate
-from .loop import Trainer
-from .stages import plan
-from .tuning import tune
-from .validation import Validation
+from ..storage.claim import claimed
+from .budget import Budget
+from .finishing import Finishing, affordable_starts
+from .loop import Position, Trainer
+from .period import Period
+from .ranges import describe_bounds
+from .setup import KEPT, from_model, from_scratch, open_periods
+from .stages import plan, step_counts
 
-ARCHITECTURE = (
-    "variables",
-    "periodic",
-    "method",
-    "transport",
-    "drift",
-    "mirror",
-    "posterior",
-    "terms",
-    "noise",
-    "correlated",
-)
-STARTS, STABILITY_STARTS = 12, 4
-LONG_HORIZON = 16  # intervals
-CALIBRATION_SAMPLES = (64, 2), (12, LONG_HORIZON)  # starts and intervals
-TUNING_COST, CALIBRATION_COST = 20, 7  # in validations of their own
+FEW_STEPS = 100
 
 
 def fit(
@@ -75,114 +56,119 @@ def fit(
         checkpoints: A folder in which to keep a checkpoint. If it holds one, that run is resumed.
         progress: Print the split and each validation, and show a progress bar on a terminal.
     """
+    started = time.monotonic()
     config = configure(config or inherited(init_from), preset, **settings)
-    progress = progress and not ranks.rank()
-    device, say = pick_device(config.device), tqdm.write if progress else lambda text: None
-    layout = init_from.layout if init_from else Layout.of(data, config.variables, config.periodic)
-    config, times = config.chosen_for(layout.grid), times_of(data)
-    split = Split.of(times, config.valid_from, config.test_from)
-    if (count := (times < split.valid_from).sum()) < 2:
-        raise ValueError(
-            f"Training needs two or more times before valid_from ({show_time(split.valid_from)}), "
-            f"but the data, which run from {show_span(times)}, have {count}."
-        )
-    _check_size(layout, config, device)
-    series = Series.open(data, layout, times[times < split.test_from])
-    training, validation = series.cut(split.valid_from)
-    interval = training.interval()
-    stages, hours = plan(config, training, interval), float(interval / HOUR)
-
-    if init_from is None:
-        fields = static_of(data, layout.grid) if static is None else read_static(static, layout.grid)
-        dynamics = _from_scratch(config, training, interval, fields)
-    else:
-        dynamics = _from_model(config, init_from, hours, static)
-    dynamics.conditioning.fit_seasons(training.times)
-    dynamics.to(device)
-    if config.precision == "auto" and has_bfloat16(device):
-        dynamics.precision = "bfloat16"
-    seen = fingerprint(series) | ({"before": init_from.seen} if init_from else {})
-    model = Model(dynamics, layout, config, split, interval, Stepping("euler", hours), seen=seen)
-
-    short = Validation(model, validation, STARTS, config.horizon)
-    samples = [Validation(model, validation, *size) for size in CALIBRATION_SAMPLES]
-    calibrating = config.calibrate and config.method == "sde" and not config.deterministic
-    finishing = TUNING_COST + calibrating * CALIBRATION_COST * sum(sample.size() for sample in samples) / short.size()
     folder = None if checkpoints is None else Path(checkpoints).expanduser()
-    trainer = Trainer(model, stages, training, short, finishing, folder, say)
-    rows, columns = layout.grid.shape
-    say(
-        f"Training {', '.join(layout.channels)} on a {rows}x{columns} grid, on {device}: "
-        f"{len(training.windows(interval, 1, 'training')):,} pairs {show_duration(interval)} apart, "
-        f"{show_span(training.times)}.\n"
-        f"Validation starts at {show_time(split.valid_from)}, and the test period at {show_time(split.test_from)}."
-    )
-    if folder is not None and (folder / checkpoint.NAME).exists():
-        _resume(trainer, folder, say)
-    ranks.gathered(None)  # All have looked for a checkpoint before one is written.
-    trainer.run(progress)
-
-    if isinstance(dynamics, Dynamics) and stages[trainer.at.best_stage].solves:
-        dynamics.drop_posterior()
-    tune(model, short, Validation(model, validation, STABILITY_STARTS, LONG_HORIZON))
-    step = show_duration(np.timedelta64(round(3600 * model.stepping.hours), "s"))
-    say(f"Forecasts will use {model.stepping.method} with a step of {step}, in {dynamics.precision}.")
-    if calibrating and isinstance(dynamics, Dynamics):
-        ratios = calibrate(dynamics, model.stepping, *samples)
-        say(f"Calibrated the noise: validation spread/skill is {ratios.min():.2f} to {ratios.max():.2f}.")
-    model.config = replace(config, minutes=None, steps=[total or 0 for total in trainer.at.totals])
-    return model
+    with nullcontext() if folder is None else ranks.held_by_first(claimed(folder)):
+        return train_model(data, config, static, init_from, folder, resume=True, progress=progress, started=started)
 
 
 def inherited(model: Model | None) -> Config:
     """The default settings, with the networks of a `model` to go on from."""
-    return Config(**{name: getattr(model.config, name) for name in ARCHITECTURE if model})
+    return Config() if model is None else Config(**{name: getattr(model.config, name) for name in ("variables", *KEPT)})
 
 
-def _from_scratch(
-    config: Config, training: Series, interval: np.timedelta64, static: tuple[list[str], np.ndarray]
-) -> Forecaster:
-    layout, pairs = training.layout, training.windows(interval, 1, "training")
-    dynamics = build(layout, config, float(interval / HOUR), len(static[0]))
-    sample = training.take(pairs[spread_evenly(len(pairs), 16)], 0)[:, 0]
-    dynamics.normaliser.fit(*statistics(training, pairs, layout), sample)
-    dynamics.conditioning.fit_static(*static)
-    return dynamics
+def train_model(
+    data: xr.Dataset,
+    config: Config,
+    static: Paths | xr.Dataset | None,
+    init_from: Model | None,
+    folder: Path | None,
+    *,
+    resume: bool,
+    progress: bool,
+    started: float,
+) -> Model:
+    """`fit`, for a run that `started` by time.monotonic(), and that has claimed its `folder`.
+
+    Unless it is to `resume`, its first checkpoint replaces any that the folder holds.
+    """
+    progress = progress and not ranks.rank()
+    say: Callable[[str], None] = tqdm.write if progress else lambda text: None
+    data, device = as_data(data), pick_device(config.device)
+    record, tensors = None, dict[str, dict[str, torch.Tensor]]()
+    if resume and folder is not None and (folder / checkpoint.NAME).exists():
+        record, tensors = checkpoint.read(folder)
+    ranks.gathered(None)  # All have looked for a checkpoint before one is written.
+
+    config, split, whole = open_periods(data, config, init_from.dynamics.blueprint if init_from else None, device)
+    training, validation = whole.cut(split.valid_from)
+    stages = plan(config, training.states)
+    if init_from is None:
+        dynamics = from_scratch(data, config, split, training, static, record)
+    else:
+        dynamics = from_model(init_from.dynamics, config, split, training, static)
+    dynamics.conditioning.fit_seasons(training.states.times, dynamics.blueprint.interval)
+    dynamics.to(device)
+    if config.precision == "auto" and has_bfloat16(device):
+        dynamics.precision = "bfloat16"
+    model = Model(dynamics, Stepping("euler", dynamics.interval_hours), seen=_fingerprint(whole, init_from))
+
+    budget = Budget(config.minutes, started)
+    if record is None:
+        at = Position(step_counts(config.steps, stages), affordable_starts(model, validation, budget))
+    else:
+        _check_same_run(model, record, tensors["weights"], folder)
+        at = Position(**record["at"])
+    finishing = Finishing(model, validation, at.validation_starts)
+    budget.finishing = finishing.cost()
+    trainer = Trainer(model, stages, training, finishing.short, budget, at, folder, say)
+    say(_introduction(model, training))
+    if record is not None:
+        trainer.restore(record, tensors)
+        say(f"Resuming after {at.seconds:.0f} s, at step {at.step} of stage {at.stage + 1}.")
+    trainer.run(progress)
+
+    if stages[at.best_stage].solves:
+        dynamics.drop_posterior()
+    finishing.run(budget, say)
+    steps = [total or 0 for total in at.totals]
+    if budget.timed and sum(steps) < FEW_STEPS:
+        say(f"The minutes allowed only {sum(steps)} steps, so the model has learned little. Give it more.")
+    as_run = replace(config, minutes=None, steps=steps, validation_starts=at.validation_starts)
+    dynamics.blueprint = replace(dynamics.blueprint, config=as_run)
+    return model
 
 
-def _from_model(config: Config, source: Model, hours: float, static: object) -> Forecaster:
-    for name in ARCHITECTURE[1:]:
-        if (ours := getattr(config, name)) != (theirs := getattr(source.config, name)):
-            raise ValueError(f"{name} is {ours}, but the model to go on from has {theirs}. Leave it out.")
-    if static is not None or config.variables not in (None, source.config.variables, source.layout.names):
-        raise ValueError("The model to go on from keeps its own variables and static fields. Leave them out.")
-    dynamics = build(source.layout, config, hours, len(source.dynamics.conditioning.static))
-    dynamics.take_over(source.dynamics)
-    return dynamics
+def _fingerprint(data: Period, init_from: Model | None) -> dict[str, Any]:
+    seen = fingerprint(data.states)
+    if data.forcing is not None:
+        seen["forcing_sha256"] = fingerprint(data.forcing)["sha256"]
+    if init_from is not None:
+        seen["before"] = init_from.seen
+    return seen
 
 
-def _resume(trainer: Trainer, folder: Path, say: Callable[[str], None]) -> None:
-    record, groups = checkpoint.read(folder)
-    ours, theirs = asdict(trainer.model.config), asdict(Config(**record["config"]))
+def _introduction(model: Model, training: Period) -> str:
+    blueprint, layout, calendar = model.dynamics.blueprint, model.layout, model.layout.calendar
+    rows, columns = layout.grid.shape
+    pairs = training.states.windows(model.interval, 1, "training")
+    lines = [
+        f"Training {', '.join(layout.channels)} on a {rows}x{columns} grid, on {model.dynamics.device}: "
+        f"{len(pairs):,} pairs {show_duration(model.interval)} apart, {calendar.span(training.states.times)}.",
+        f"Validation starts at {calendar.show(model.split.valid_from)}, "
+        f"and the test period at {calendar.show(model.split.test_from)}.",
+        f"Static fields: {', '.join(blueprint.static) or 'none'}.",
+        f"Bounds: {describe_bounds(blueprint.bounds, layout)}.",
+    ]
+    if layout.masked:
+        lines.append(f"Masked: {1 - layout.valid.mean():.1%} of the cells.")
+    if blueprint.forcing is not None:
+        lines.append(f"Forcing: {', '.join(blueprint.forcing.channels)}.")
+    if model.config.boundary:
+        lines.append(f"Boundary: the outer {model.config.boundary} cells follow the data.")
+    return "\n".join(lines)
+
+
+def _check_same_run(
+    model: Model, record: dict[str, Any], weights: dict[str, torch.Tensor], folder: Path | None
+) -> None:
+    ours, theirs = asdict(model.config), asdict(Config(**record["config"]))
     if changed := [name for name in ours if name != "device" and ours[name] != theirs[name]]:
         name = changed[0]
         raise ValueError(f"The run in {folder} has {name} {theirs[name]}, so it cannot resume with {ours[name]}.")
-    static = trainer.model.dynamics.conditioning.static.cpu()
-    if record["seen"] != trainer.model.seen or not torch.equal(static, groups["weights"]["conditioning.static"]):
+    static = model.dynamics.conditioning.static.cpu()
+    if record["seen"] != model.seen or not torch.equal(static, weights["conditioning.static"]):
         raise ValueError(
             f"The run in {folder} began with other data, static fields or model to go on from. Give the same."
         )
-    trainer.restore(record, groups)
-    say(f"Resuming after {trainer.at.seconds:.0f} s, at step {trainer.at.step} of stage {trainer.at.stage + 1}.")
-
-
-def _check_size(layout: Layout, config: Config, device: torch.device) -> None:
-    if device.type == "cpu":
-        floats_per_cell = 40 * len(layout.channels) + sum(
-            12 * net.blocks * width / 4**level  # what two blocks keep for the backward pass
-            for net in (config.drift, config.posterior)
-            for level, width in enumerate(net.widths)
-            if net.kind != "none"
-        )
-        size = 4 * config.batch_size / ranks.count() * math.prod(layout.grid.shape) * floats_per_cell
-        require_memory(size, f"A batch of {config.batch_size:,}", "Lower batch_size, or coarsen the grid.")

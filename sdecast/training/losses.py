@@ -12,6 +12,7 @@ from sdesolve import matching
 from ..config.stepping import EVALUATIONS, Stepping
 from ..nets.dynamics import Dynamics
 from ..nets.flow import Flow
+from ..nets.given import Context
 from ..verification.metrics import fair_crps
 
 MEMBERS = 2  # The fair CRPS is unbiased from two members on.
@@ -20,15 +21,12 @@ KEPT_CELLS = 2**21  # cells times evaluations of the drift, up to which a solve 
 
 @dataclass(frozen=True)
 class Batch:
-    """Normalised states one interval apart, (window, time, channel, y, x), with the first ones' clock."""
+    """Normalised states one interval apart, (window, time, channel, y, x), with the first ones' context."""
 
     states: Tensor
-    clock: Tensor
+    context: Context
     seeds: list[int]
     weights: Tensor
-
-    def flipped(self) -> Tensor:
-        return torch.tensor([seed % 2 == 1 for seed in self.seeds], device=self.states.device)
 
     def generators(self) -> list[torch.Generator]:
         return [torch.Generator(self.states.device).manual_seed(seed) for seed in self.seeds]
@@ -36,22 +34,26 @@ class Batch:
 
 def matching_loss(dynamics: Dynamics, batch: Batch, stepping: Stepping) -> Tensor:
     """The path KL in nats per value. It takes no steps."""
-    (z0, z1), sde = batch.states.unbind(1), dynamics.sde(batch.clock, batch.flipped())
-    bridge = dynamics.bridge(z0, z1, batch.clock, sde)
+    z0, z1 = batch.states.unbind(1)
+    sde = dynamics.sde(batch.context)
+    bridge = dynamics.bridge(z0, z1, batch.context, sde)
     return matching.loss(sde, bridge, weights=batch.weights, generator=batch.generators()) / z0[0].numel()
 
 
 def crps_loss(dynamics: Dynamics, batch: Batch, stepping: Stepping) -> Tensor:
     """The fair CRPS of a forecast at each later state, over its lead in intervals, so that all leads count."""
-    z0, truth = batch.states[:, 0].repeat(MEMBERS, 1, 1, 1), batch.states[:, 1:].transpose(0, 1)
+    z0 = batch.states[:, 0].repeat(MEMBERS, 1, 1, 1)
+    truth = batch.states[:, 1:].transpose(0, 1)
     seeds = [seed + member for member in range(MEMBERS) for seed in batch.seeds]
     ts = dynamics.interval_hours * np.arange(len(truth) + 1)
     cells = z0[:, 0].numel() * ts[-1] / stepping.hours * EVALUATIONS[stepping.method]
-    solve = sdesolve.sdeint if cells <= KEPT_CELLS * (1 if dynamics.network else 4) else sdesolve.sdeint_adjoint
-    sde = dynamics.sde(batch.clock.repeat(MEMBERS, 1), batch.flipped().repeat(MEMBERS))
+    kept = KEPT_CELLS if dynamics.network else 4 * KEPT_CELLS
+    solve = sdesolve.sdeint if cells <= kept else sdesolve.sdeint_adjoint
+    sde = dynamics.sde(batch.context.repeated(MEMBERS))
     zs = solve(sde, z0, ts, dt=stepping.hours, method=stepping.method, seed=seeds, on_nonfinite="ignore")
     members = zs[1:].unflatten(1, (MEMBERS, -1)).transpose(0, 1)
-    crps = (fair_crps(members, truth) * batch.weights).mean((2, 3, 4))
+    censored = dynamics.normaliser.censored
+    crps = (fair_crps(censored(members), censored(truth)) * batch.weights).mean((2, 3, 4))
     return (crps / torch.arange(1, len(crps) + 1, device=crps.device)[:, None]).mean(0)
 
 
@@ -61,5 +63,5 @@ def flow_loss(flow: Flow, batch: Batch, stepping: Stepping) -> Tensor:
     s = torch.stack([torch.rand(1, 1, 1, generator=own, device=z0.device) for own in generators])
     noise = torch.stack([torch.randn(z0.shape[1:], generator=own, device=z0.device) for own in generators])
     change = z1 - z0
-    error = flow.velocity(z0, batch.clock)(s, noise.lerp(change, s)) - (change - noise)
+    error = flow.velocity(z0, batch.context)(s, noise.lerp(change, s)) - (change - noise)
     return (error.square() * batch.weights).mean((1, 2, 3))

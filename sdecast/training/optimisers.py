@@ -72,8 +72,10 @@ class Soap(torch.optim.Optimizer):
         for side, product in products.items():
             state[side].lerp_(product, 1 - BETAS[1])
             if step < 4 or step % ROTATE_EVERY == 0:
-                basis = torch.linalg.eigh(state[side].double())[1].to(gradient).contiguous()
-                overlap, state[f"{side}_basis"] = (basis.T @ state[f"{side}_basis"]).square(), basis
+                # On the CPU, since these matrices are small, and Apple's GPUs have no float64.
+                basis = torch.linalg.eigh(state[side].cpu().double())[1].to(gradient).contiguous()
+                overlap = (basis.T @ state[f"{side}_basis"]).square()
+                state[f"{side}_basis"] = basis
                 state["square"] = overlap @ state["square"] if side == "rows" else state["square"] @ overlap.T
         left, right = state["rows_basis"], state["columns_basis"]
         mean = state["mean"].lerp_(gradient, 1 - BETAS[0]) / (1 - BETAS[0] ** step)
@@ -89,23 +91,54 @@ def _part(name: str, parameter: Tensor) -> str:
     return "kernels" if parameter.ndim == 4 and ".head." not in name else "layers"
 
 
-def optimisers_for(module: nn.Module, config: Config) -> list[torch.optim.Optimizer]:
-    """Each group's `peak` is its learning rate before the schedule."""
+class Optimisers:
+    """Those that share a model's parameters between them."""
+
+    def __init__(self, module: nn.Module, config: Config):
+        self.all = _chosen(module, config)
+        self.peaks = [group["lr"] for group in self._groups()]
+
+    def _groups(self) -> list[dict]:
+        return [group for optimiser in self.all for group in optimiser.param_groups]
+
+    def step(self, factor: float) -> None:
+        """Update the parameters, at `factor` times the peak learning rates."""
+        for group, peak in zip(self._groups(), self.peaks, strict=True):
+            group["lr"] = factor * peak
+        for optimiser in self.all:
+            optimiser.step()
+
+    def tensors(self) -> dict[str, dict[str, Tensor]]:
+        """Each optimiser's state, as a checkpoint holds it."""
+        groups = {}
+        for index, optimiser in enumerate(self.all):
+            states = optimiser.state_dict()["state"].items()
+            groups[f"optimiser{index}"] = {f"{key}.{name}": x for key, state in states for name, x in state.items()}
+        return groups
+
+    def restore(self, groups: dict[str, dict[str, Tensor]]) -> None:
+        for index, optimiser in enumerate(self.all):
+            state: dict[int, dict[str, Tensor]] = {}
+            for key, value in groups.get(f"optimiser{index}", {}).items():
+                number, name = key.split(".")
+                state.setdefault(int(number), {})[name] = value
+            optimiser.load_state_dict(optimiser.state_dict() | {"state": state})
+
+
+def _chosen(module: nn.Module, config: Config) -> list[torch.optim.Optimizer]:
     rate = config.learning_rate
-    optimisers: list[torch.optim.Optimizer]
     if config.optimiser == "adamw":
-        optimisers = [torch.optim.AdamW(module.parameters(), rate, BETAS, fused=True)]
-    else:
-        parts: dict[str, list[Tensor]] = {"kernels": [], "dense": [], "layers": [], "physical": []}
-        for name, parameter in module.named_parameters():
-            parts[_part(name, parameter)].append(parameter)
-        groups = [
-            {"params": parts["layers"], "lr": ADAM_SHARE * rate},
-            {"params": parts["physical"], "lr": PHYSICAL_GAIN * rate},
-        ]
-        optimisers = [torch.optim.Adam(groups, betas=BETAS, fused=True)]
-        optimisers += [kind(parts[part], rate) for kind, part in [(Muon, "kernels"), (Soap, "dense")] if parts[part]]
-    for optimiser in optimisers:
-        for group in optimiser.param_groups:
-            group["peak"] = group["lr"]
+        return [torch.optim.AdamW(module.parameters(), rate, BETAS, fused=True)]
+    parts: dict[str, list[Tensor]] = {"kernels": [], "dense": [], "layers": [], "physical": []}
+    for name, parameter in module.named_parameters():
+        parts[_part(name, parameter)].append(parameter)
+    groups = [
+        {"params": parts["layers"], "lr": ADAM_SHARE * rate},
+        {"params": parts["physical"], "lr": PHYSICAL_GAIN * rate},
+    ]
+    optimisers: list[torch.optim.Optimizer] = [torch.optim.Adam(groups, betas=BETAS, fused=True)]
+    if parts["kernels"]:
+        optimisers.append(Muon(parts["kernels"], rate))
+    if parts["dense"]:
+        optimisers.append(Soap(parts["dense"], rate))
     return optimisers

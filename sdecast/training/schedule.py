@@ -26,9 +26,22 @@ def total_steps(step: int, durations: Sequence[float], spent: float, allowed: fl
     """The stage's number of steps, once it has `spent` enough of its `allowed` seconds on `step` steps to tell."""
     if spent < TIMED_SHARE * allowed:
         return None
-    settled = durations[2 * len(durations) // 3 :]
-    affordable = step + int((allowed - spent) * len(settled) / sum(settled))
-    return max(affordable, step, math.ceil((step - 1) / PLATEAU) + (step > 1))
+    least = 1 if step == 1 else math.ceil((step - 1) / PLATEAU) + 1  # The steps so far must lie on the plateau.
+    return max(step + int((allowed - spent) / _pace(durations)), step, least)
+
+
+def shortened(total: int, step: int, durations: Sequence[float], left: float, slack: float) -> int:
+    """`total`, or the steps that fit in the seconds `left` if the machine has slowed by more than the `slack`."""
+    pace = _pace(durations)
+    if len(durations) < 3 or (total - step) * pace <= left + slack:
+        return total
+    return step + max(0, int(left / pace))
+
+
+def _pace(durations: Sequence[float]) -> float:
+    """The seconds of a step, over the last third of them."""
+    recent = durations[max(2 * len(durations) // 3, len(durations) - 1000) :]
+    return sum(recent) / len(recent)
 
 
 def validation_steps(total: int, count: int) -> set[int]:

@@ -5,7 +5,6 @@ from collections.abc import Callable, Generator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -15,6 +14,7 @@ from ..config.times import show_duration
 from ..data.series import Series
 from ..storage import ranks
 from .losses import MEMBERS, crps_loss, flow_loss, matching_loss
+from .period import Period, Sample
 
 SOLVE_COST = 8  # of a step through the solver over one interval, in matching steps; it only divides a total of steps
 
@@ -35,8 +35,9 @@ class Stage:
         return self.loss is crps_loss
 
 
-def plan(config: Config, series: Series, interval: np.timedelta64) -> list[Stage]:
-    pairs, share = series.windows(interval, 1, "training"), config.matching_share or 0.0
+def plan(config: Config, series: Series) -> list[Stage]:
+    interval, share = series.interval(), config.matching_share or 0.0
+    pairs = series.windows(interval, 1, "training")
     if config.method == "flow":
         return [Stage("flow matching", flow_loss, 1.0, pairs, 1, config.batch_size)]
     stages = [Stage("SDE Matching", matching_loss, share, pairs, 1, config.batch_size)]
@@ -74,8 +75,10 @@ def step_counts(steps: int | list[int] | None, stages: list[Stage]) -> list[int 
     return np.diff(ends, prepend=0).tolist()
 
 
-def samples(stage: Stage, series: Series, key: tuple[int, int], first: int) -> Generator[tuple[Any, ...], None, None]:
-    """This process's (fields, times, seeds) for each step from `first` on, read one step ahead.
+def samples(
+    stage: Stage, period: Period, key: tuple[int, int], first: int
+) -> Generator[tuple[Sample | None, list[int]], None, None]:
+    """This process's windows, if it has any, and their seeds, for each step from `first` on, read one step ahead.
 
     They follow from `key` and the step alone, so a resumed run sees what an unbroken one does.
     """
@@ -84,12 +87,12 @@ def samples(stage: Stage, series: Series, key: tuple[int, int], first: int) -> G
     def shuffled(epoch: int) -> np.ndarray:
         return np.random.default_rng([*key, 0, epoch]).permutation(stage.windows)
 
-    def read(step: int) -> tuple[Any, ...]:
+    def read(step: int) -> tuple[Sample | None, list[int]]:
         mine = ranks.share(stage.batch)
         places = (divmod(step * stage.batch + row, len(stage.windows)) for row in mine)
         windows = np.array([shuffled(epoch)[index] for epoch, index in places], int).reshape(-1, 2)
         seeds = np.random.default_rng([*key, 1, step]).integers(2**62, size=stage.batch)[mine].tolist()
-        return series.take(windows, stage.intervals) if seeds else None, series.times[windows[:, 1]], seeds
+        return period.take(windows, stage.intervals) if seeds else None, seeds
 
     with ThreadPoolExecutor(1) as reader:
         ahead = reader.submit(read, first)

@@ -193,7 +193,7 @@ def test_data_coarser_than_the_model_give_its_drift_with_nothing_to_compare(mode
     assert "Learned drift" in render(scores.isel(channel=[0]), "model")
 
 
-@pytest.mark.parametrize("value", [np.nan, 1e20])
+@pytest.mark.parametrize("value", [np.nan, np.inf])
 def test_a_diverging_member_is_never_scored(model, weather, monkeypatch, value):
     def rollout(fields, times, hours, seeds, stepping):
         yield fields

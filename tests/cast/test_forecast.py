@@ -70,7 +70,7 @@ def test_values_in_another_unit_are_caught_without_the_help_of_attributes(model,
         model.forecast(celsius, "0h")
 
 
-@pytest.mark.parametrize(("value", "message"), [(np.nan, "not finite"), (-np.inf, "not finite"), (1e20, "over 1,000")])
+@pytest.mark.parametrize(("value", "message"), [(np.nan, "not finite"), (-np.inf, "far outside")])
 def test_a_diverging_member_is_named(model, weather, value, message):
     def rollout(fields, times, hours, seeds, stepping):
         yield fields
@@ -86,7 +86,8 @@ def test_a_diverging_member_is_named(model, weather, value, message):
 
 def test_lead_by_lead_is_the_whole_forecast(model, weather, monkeypatch):
     arguments = model.dynamics, model.starts(weather.isel(time=[0, 1])), parse_leads("0h,1h,2h"), 3, 0, model.stepping
-    whole = ensemble.run_ensembles(*arguments)
+    forecast = model.forecast(weather.isel(time=[0, 1]), "0h,1h,2h", 3)
+    whole = forecast.to_dataarray().transpose(..., "variable", "lat", "lon")
     monkeypatch.setitem(ensemble.BATCH_CELLS, "cpu", 2 * 72)
     np.testing.assert_allclose(np.stack(list(ensemble.stream_ensembles(*arguments)), 2), whole, **ROUNDING)
 

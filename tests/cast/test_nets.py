@@ -10,11 +10,14 @@ from torch.testing import assert_close
 import sdecast
 import sdesolve
 from sdecast.config.presets import configure
+from sdecast.config.times import DAY, EPOCH, HOUR
 from sdecast.data.grid import Grid
 from sdecast.data.layout import Layout, Variable
+from sdecast.data.series import Split
 from sdecast.nets import modes as modes_module
+from sdecast.nets.blueprint import Blueprint, chosen_for
 from sdecast.nets.build import build
-from sdecast.nets.conditioning import Conditioning, clock_of
+from sdecast.nets.given import Context
 from sdecast.nets.modes import Modes
 from sdecast.nets.noise import Noise
 from sdecast.nets.torus import SPEED_UNIT, TorusTransport
@@ -34,7 +37,8 @@ def scrambled(module):
 
 def untrained(grid, names=("a", "b"), statics=0, preset=None, **settings):
     layout = Layout(grid, tuple(Variable(name, "") for name in names))
-    return build(layout, configure(None, preset, **settings).chosen_for(grid), 6.0, statics)
+    config, split = chosen_for(configure(None, preset, **settings), layout), Split(EPOCH, EPOCH)
+    return build(Blueprint(config, layout, split, 6 * HOUR, 6.0, ("hills",) * statics))
 
 
 @pytest.mark.parametrize("grid", [POLES, REGION, TORUS])
@@ -79,9 +83,10 @@ def test_the_mirrored_drift_of_a_mirrored_world_is_mirrored():
     dynamics.normaliser.mean.zero_()
     dynamics.normaliser.climate_mean.zero_()
     z, signs, clock = torch.randn(2, 2, *POLES.shape), torch.tensor([1.0, -1])[:, None, None], torch.ones(2, 2)
-    drift, t = dynamics.drift(clock), torch.tensor(0.0)
+    drift, t = dynamics.drift(Context(clock)), torch.tensor(0.0)
     assert_close(drift(t, z.flip(-2) * signs), drift(t, z).flip(-2) * signs, atol=1e-5, rtol=0)
-    one, other = (dynamics.drift(clock, torch.tensor([first, not first]))(t, z) for first in (True, False))
+    flips = torch.tensor([True, False])
+    one, other = (dynamics.drift(Context(clock, flipped=each))(t, z) for each in (flips, ~flips))
     assert_close((one + other) / 2, drift(t, z), atol=1e-5, rtol=0)
     assert not torch.allclose(one, other)
 
@@ -89,11 +94,11 @@ def test_the_mirrored_drift_of_a_mirrored_world_is_mirrored():
 @pytest.mark.parametrize("noise", ["field", "state"])
 def test_the_time_of_day_and_of_year_advance_within_a_forecast(noise):
     dynamics = scrambled(untrained(POLES, statics=1, noise=noise))
-    dynamics.conditioning.fit_seasons(np.arange("2020", "2021", dtype="M8[D]"))
+    dynamics.conditioning.fit_seasons(np.arange("2020", "2021", dtype="M8[D]"), DAY)
     z = torch.randn(1, 2, *POLES.shape)
 
     def coefficients(start, lead):
-        sde = dynamics.sde(clock_of(np.array([start], "M8[ns]")))
+        sde = dynamics.sde(Context(dynamics.conditioning.clock(np.array([start], "M8[s]"))))
         return torch.stack([function(torch.tensor(lead), z) for function in (sde.f, sde.g)])
 
     now = coefficients("2021-01-30T03", 0.0)
@@ -105,14 +110,14 @@ def test_the_time_of_day_and_of_year_advance_within_a_forecast(noise):
 
 
 def test_a_season_that_training_never_saw_counts_as_the_nearest_that_it_did():
-    known = Conditioning(POLES, 0)
-    known.fit_seasons(np.arange("2020-12-01", "2021-02-01", dtype="M8[D]"))
+    known = untrained(POLES).conditioning
+    known.fit_seasons(np.arange("2020-12-01", "2021-02-01", dtype="M8[D]"), DAY)
     days = np.array(["2021-01-31T12", "2021-04-01T12", "2021-01-10T12"], "M8[ns]")
-    last, later, inside = known.time(clock_of(days))[:, -2:, 0, 0]
+    last, later, inside = known.time(known.clock(days))[:, -2:, 0, 0]
     assert_close(later, last, atol=0.02, rtol=0)
     assert (inside - last).norm() > 0.3
-    known.fit_seasons(days[1:2])
-    _, learned, kept = known.time(clock_of(days))[:, -2:, 0, 0]
+    known.fit_seasons(days[1:2], DAY)
+    _, learned, kept = known.time(known.clock(days))[:, -2:, 0, 0]
     assert (learned - last).norm() > 0.5 and torch.equal(kept, inside)
 
 
@@ -139,7 +144,7 @@ def test_with_no_drift_members_are_independent_brownian_motions(model, weather):
 
 def test_forecasts_run_on_the_fused_step(model):
     with torch.no_grad():
-        sde, z = model.dynamics.sde(torch.zeros(8, 2)), torch.zeros(8, *model.layout.shape)
+        sde, z = model.dynamics.sde(Context(torch.zeros(8, 2))), torch.zeros(8, *model.layout.shape)
         assert "fused step on numba" in str(sdesolve.explain(sde, z, [0, 240], dt=0.5, method="euler"))
 
 

@@ -15,6 +15,7 @@ from sdecast.data.series import Series
 from sdecast.training import losses, schedule
 from sdecast.training.calibration import calibrate
 from sdecast.training.optimisers import Muon
+from sdecast.training.period import Period
 from sdecast.training.tuning import tune
 from sdecast.training.validation import Validation
 from tests.cast import trees
@@ -72,7 +73,7 @@ def test_the_weights_with_the_best_validation_score_are_kept(weather, tiny, monk
     scores, seen = iter([3.0, 1.0, np.nan, 2.0]), []
 
     def validate(self, *_):
-        seen.append(self.model.dynamics.noise.level.detach().clone())
+        seen.append(self.dynamics.noise.level.detach().clone())
         return dict.fromkeys(["crps", "rmse"], np.full((1, 2), next(scores)))
 
     monkeypatch.setattr(Validation, "__call__", validate)
@@ -115,7 +116,7 @@ def test_low_memory_gradients_give_the_same_step(weather, tiny, monkeypatch):
 
 
 def validation_of(model, weather, horizon):
-    return Validation(model, Series.open(weather, model.layout, weather.time.values[24:]), 8, horizon)
+    return Validation(model.dynamics, Period(Series.open(weather, model.layout, weather.time.values[24:])), 8, horizon)
 
 
 def test_calibration_repairs_noise_that_is_far_too_weak(model, weather):
@@ -127,7 +128,8 @@ def test_calibration_repairs_noise_that_is_far_too_weak(model, weather):
 
 
 def test_tuning_picks_a_cheap_stepping_that_scores_as_a_fine_one_does(model, weather):
-    model.config = replace(model.config, scheme=None, steps_per_interval=None)
+    config = replace(model.config, scheme=None, steps_per_interval=None)
+    model.dynamics.blueprint = replace(model.dynamics.blueprint, config=config)
     model.stepping, validate = Stepping("rk4", 1.5), validation_of(model, weather, 2)
     tune(model, validate, validate)
     chosen, fine, coarse = (

@@ -1,0 +1,131 @@
+"""The fields that a model is given at every lead: its forcing, and its boundary."""
+
+import math
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor, nn
+
+from .blueprint import Blueprint
+
+PATTERNS = 32  # of the boundary's values, from which the guide is found
+CYCLES = 6  # the sines and cosines of the day, the half day and the year
+RELAXATION = 0.1  # towards the guide in one interval, before training
+
+
+@dataclass(frozen=True)
+class Context:
+    """What a batch of members knows besides its state.
+
+    Attributes:
+        clock: When each member starts, (member, 2), as `Conditioning` reads it.
+        given: What `Given.encode` makes, at 0, 1, 2, ... intervals: (course, knot, channel, y, x).
+        rows: The course that each member follows.
+        flipped: In training, the members that see the world in a `Mirror`.
+    """
+
+    clock: Tensor
+    given: Tensor | None = None
+    rows: Tensor | None = None
+    flipped: Tensor | None = None
+
+    def repeated(self, times: int) -> "Context":
+        """The context of so many copies of the batch, one after another."""
+        tensors = {name: getattr(self, name) for name in ("clock", "rows", "flipped")}
+        return replace(self, **{name: torch.cat([x] * times) for name, x in tensors.items() if x is not None})
+
+
+class Given(nn.Module):
+    """Its channels are the standardised forcing and then, if there is a boundary, a guide for each of the state's.
+
+    In the boundary's cells the guide is the given state. Inside, it is the linear estimate of the state from those
+    cells and from the time of day and year:
+
+        guide = usual + maps . (1, cycles(t), patterns . (boundary - usual))
+
+    A U-Net sees only its neighbourhood, and the guide brings news of the whole boundary to every cell. The drift
+    gains the term  response . forcing + exp(relaxation) (guide - z).
+    """
+
+    forcing_mean: Tensor
+    forcing_std: Tensor
+    boundary: Tensor
+    boundary_index: Tensor
+    patterns: Tensor
+    maps: Tensor
+
+    def __init__(self, blueprint: Blueprint):
+        super().__init__()
+        shape, self.guided = blueprint.layout.shape, blueprint.config.boundary > 0
+        self.forced = 0 if blueprint.forcing is None else len(blueprint.forcing.channels)
+        self.features = self.forced + (shape[0] if self.guided else 0)
+        self.interval_hours, self.daily = blueprint.interval_hours, blueprint.daily
+        self.year_hours = blueprint.layout.calendar.year_hours
+        if self.forced:
+            self.register_buffer("forcing_mean", torch.zeros(self.forced, 1, 1))
+            self.register_buffer("forcing_std", torch.ones(self.forced, 1, 1))
+            self.response = nn.Parameter(torch.zeros(shape[0], self.forced))
+        if self.guided:
+            boundary = torch.from_numpy(blueprint.boundary_cells())
+            self.register_buffer("boundary", boundary, persistent=False)
+            self.register_buffer("boundary_index", boundary.flatten().nonzero()[:, 0], persistent=False)
+            self.register_buffer("patterns", torch.zeros(len(self.boundary_index), PATTERNS))
+            self.register_buffer("maps", torch.zeros(1 + CYCLES + PATTERNS, *shape))
+            self.relaxation = nn.Parameter(torch.full((shape[0], 1, 1), math.log(RELAXATION)))
+
+    def on_boundary(self, z: Tensor) -> Tensor:
+        """The values of (..., channel, y, x) in the boundary's cells: (..., cell)."""
+        return z.flatten(-3)[..., self.boundary_index]
+
+    def predictors(self, anomalies: Tensor, clock: Tensor) -> Tensor:
+        """What multiplies the maps, (..., map), for anomalies on the boundary, (..., cell), and clocks, (..., 2)."""
+        day, year = clock[..., :1] * (math.pi / 12), clock[..., 1:] * (2 * math.pi / self.year_hours)
+        daily = torch.cat([day.sin(), day.cos(), (2 * day).sin(), (2 * day).cos()], -1) * self.daily
+        return torch.cat([torch.ones_like(day), daily, year.sin(), year.cos(), anomalies @ self.patterns], -1)
+
+    def encode(self, forcing: Tensor, states: Tensor | None, usual: Tensor, clock: Tensor) -> Tensor:
+        """`Context.given`, from the physical forcing and the boundary's states, each (course, knot, channel, y, x).
+
+        Of the states only the boundary's cells are read. Masked forcing counts as its mean.
+        """
+        parts = []
+        if self.forced:
+            parts.append(((forcing - self.forcing_mean) / self.forcing_std).nan_to_num())
+        if states is not None:
+            hours = self.interval_hours * torch.arange(states.shape[1], device=clock.device)
+            predictors = self.predictors(self.on_boundary(states - usual), clock[:, None] + hours[:, None])
+            parts.append(torch.where(self.boundary, states, usual + torch.tensordot(predictors, self.maps, 1)))
+        return torch.cat(parts, 2)
+
+    def at(self, context: Context, lead: Tensor) -> Tensor | None:
+        """The given fields at `lead` hours, shaped (1 or member, 1), linear in time: (member, channel, y, x)."""
+        if context.given is None or context.rows is None:
+            return None
+        last = context.given.shape[1] - 1
+        position = (lead[:, 0] / self.interval_hours).clamp(0, last)
+        knot = position.long().clamp(max=last - 1)
+        before, after = context.given[context.rows, knot], context.given[context.rows, knot + 1]
+        return before.lerp(after, (position - knot)[:, None, None, None])
+
+    def imposed(self, z: Tensor, given: Tensor | None) -> Tensor:
+        """The state with the given values in the boundary's cells."""
+        if given is None or not self.guided:
+            return z
+        return torch.where(self.boundary, given[:, self.forced :], z)
+
+    def views(self, z: Tensor, given: Tensor | None, anomaly_size: Tensor) -> list[Tensor]:
+        """The inputs of a network: the forcing, and the way from the state to the guide."""
+        if given is None:
+            return []
+        forcing, guide = given[:, : self.forced], given[:, self.forced :]
+        return [forcing, (guide - z) / anomaly_size] if self.guided else [forcing]
+
+    def drift(self, z: Tensor, given: Tensor) -> Tensor:
+        """Its term of the change in one interval."""
+        forcing, guide = given[:, : self.forced], given[:, self.forced :]
+        change = torch.zeros_like(z)
+        if self.forced:
+            change = change + torch.einsum("cf,bfyx->bcyx", self.response, forcing)
+        if self.guided:
+            change = change + self.relaxation.exp() * (guide - z)
+        return change

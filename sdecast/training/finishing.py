@@ -1,0 +1,76 @@
+"""What follows the last step, tuning and calibration, and the validations that a run can afford for it."""
+
+import time
+from collections.abc import Callable
+
+from ..config.times import SECOND, show_duration
+from ..forecasting.ensemble import batch_size
+from ..model.model import Model
+from ..storage import ranks
+from .budget import Budget
+from .calibration import calibrate
+from .loop import VALIDATIONS
+from .losses import MEMBERS
+from .period import Period
+from .step import training_stepping
+from .tuning import is_tuned, tune
+from .validation import STARTS, Validation
+
+LONG_HORIZON = 16  # intervals
+TUNING_COST, CALIBRATION_COST = 20, 7  # in validations of their own
+LEAST_STEPS = 10  # One step costs about as much as forecasting one interval from each state of its batch.
+
+
+class Finishing:
+    """All of a run's validations, sized for `starts` in the one that chooses the weights."""
+
+    def __init__(self, model: Model, period: Period, starts: int):
+        self.model, dynamics = model, model.dynamics
+        self.short = Validation(dynamics, period, starts, model.config.horizon)
+        self.stability = Validation(dynamics, period, max(1, starts // 3), LONG_HORIZON)
+        many_short = Validation(dynamics, period, 16 * starts // 3, 2)
+        self.samples = many_short, Validation(dynamics, period, starts, LONG_HORIZON)
+        self.calibrating = model.config.calibrate and bool(dynamics.calibration())
+
+    def calibration_cost(self) -> float:
+        if not self.calibrating:
+            return 0
+        return CALIBRATION_COST * sum(sample.size() for sample in self.samples) / self.short.size()
+
+    def cost(self) -> float:
+        """The work of `run`, counted in short validations."""
+        return (TUNING_COST if is_tuned(self.model.dynamics) else 0) + self.calibration_cost()
+
+    def run(self, budget: Budget, say: Callable[[str], None]) -> None:
+        """Tune and calibrate, as far as the time allows."""
+        model, dynamics = self.model, self.model.dynamics
+        tune(model, self.short, self.stability, lambda: budget.is_spent(1 + self.calibration_cost() / 2))
+        step = show_duration(round(3600 * model.stepping.hours) * SECOND)
+        say(f"Forecasts will use {model.stepping.method} with a step of {step}, in {dynamics.precision}.")
+        if not self.calibrating:
+            return
+        one_pass = self.calibration_cost() / CALIBRATION_COST
+        ratios = calibrate(dynamics, model.stepping, *self.samples, lambda: budget.is_spent(one_pass))
+        if ratios is None:
+            say("The minutes ran out before the noise was calibrated, so ensembles may be too narrow or too wide.")
+        else:
+            say(f"Calibrated the noise: validation spread/skill is {ratios.min():.2f} to {ratios.max():.2f}.")
+
+
+def affordable_starts(model: Model, period: Period, budget: Budget) -> int:
+    """The validation starts that the budget allows, from the time of a short forecast. It refuses a hopeless job."""
+    dynamics, config = model.dynamics, model.config
+    if not budget.timed:
+        return config.validation_starts or STARTS
+    one_batch = max(1, batch_size(dynamics.device, model.layout.shape) // MEMBERS)
+    probe = Validation(dynamics, period, min(STARTS, one_batch * ranks.count()), 1)
+    for _ in range(2):  # The first compiles kernels.
+        before = time.monotonic()
+        probe(training_stepping(dynamics))
+    unit = (time.monotonic() - before) / probe.size()
+
+    overheads = {}
+    for starts in [config.validation_starts] if config.validation_starts else range(1, STARTS + 1):
+        finishing = Finishing(model, period, starts)
+        overheads[starts] = (1 + VALIDATIONS + finishing.cost()) * finishing.short.size() * unit
+    return ranks.on_first(lambda: budget.choose(overheads, LEAST_STEPS * config.batch_size * unit))
