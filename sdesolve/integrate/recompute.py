@@ -92,7 +92,6 @@ class _Stretch:
         saved = self._inputs.grad_fn.saved_tensors
         state = [x.detach().requires_grad_(flag) for x, flag in zip(saved, self._differentiated, strict=True)]
         slots = iter(self._slots)
-        exactly = self._snapshot.stale_tensors()
 
         def refill(x: Tensor) -> Tensor:
             reference = next(slots, None)
@@ -110,7 +109,8 @@ class _Stretch:
             with torch.enable_grad(), saved_tensors_hooks(refill, lambda x: x):
                 end = self._function(*state)[0].detach()
         assert self._end is not None
-        same = same_values(end, self._end) if exactly else agree(end, self._end, saved[0])
+        # Some kernels of a GPU round differently each time.
+        same = same_values(end, self._end) or (not self._snapshot.stale_tensors() and agree(end, self._end, saved[0]))
         if not same or next(slots, None) is not None:
             raise RuntimeError(f"The SDE has changed since the solve, so the adjoint cannot repeat it. {_ADVICE}")
 
@@ -133,6 +133,7 @@ class Recomputer:
         if self._snapshot is None or self._snapshot.change():
             self._snapshot = Snapshot(self._roots)
             self._snapshot.keep_torch_state(state[0].device)
+            self._snapshot.keep_sums()
         if not (self._snapshot.lasting or self._snapshot.opaque):
             try:
                 return _Stretch(function, state, self._snapshot).run(state)

@@ -223,6 +223,7 @@ class Snapshot:
     def __init__(self, roots: Iterable[Any], glance: bool = False) -> None:
         self._reach = Reach(roots)
         self._kept: dict[int, _Saved] = {}
+        self._sums: list[Tensor] = []
         self._code: tuple = ()
         self.whole = self._reach.walk(_GLANCE, thorough=False)
         if not self.whole:
@@ -316,10 +317,19 @@ class Snapshot:
                 return f"it changes {self._changed_name(saved.kind, x, state)} each time it is called"
         return None
 
+    def keep_sums(self) -> None:
+        """Save each parameter's sum, which shows a write through `.data` as its version does not."""
+        self._sums = self._parameter_sums()
+
+    def _parameter_sums(self) -> list[Tensor]:
+        return [x.detach().sum() for x in self.objects("tensor") if x.requires_grad and x.is_leaf]
+
     def stale_tensors(self) -> bool:
         """Whether a tensor has been written to, and cannot be restored."""
         changed = [x for saved in self._saved if saved.kind is _TENSOR for x, _ in saved.changed()]
-        return any(id(x) not in self._kept for x in changed)
+        if any(id(x) not in self._kept for x in changed):
+            return True
+        return not all(map(same_values, self._sums, self._parameter_sums()))
 
     def restore(self) -> bool:
         """Write back all that has changed. Returns whether this wrote to the memory of a tensor or an array."""

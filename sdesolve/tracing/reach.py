@@ -91,6 +91,7 @@ _KINDS: tuple[tuple[Any, str], ...] = (
     (torch.jit.ScriptFunction | torch.ScriptMethod | torch.jit.ScriptModule, "TorchScript function"),
     (queue.Queue | queue.SimpleQueue, "queue"),
     (threading.Thread, "thread"),
+    (threading.local, "thread-local"),
     (weakref.ref, "weak reference"),
     (types.CodeType | types.FrameType | types.TracebackType, "machinery"),
 )
@@ -240,6 +241,8 @@ class Reach:
         self.found[kind].append(x)
         if kind == "cell":
             return gc.get_referents(x)
+        if kind == "thread-local":
+            return (x.__dict__,)
         if kind == "memo":
             return (x.__wrapped__,)
         return (x(),) if kind == "weak reference" else None
