@@ -3,7 +3,7 @@
 This module is all that sdesolve imports. A compiler is loaded only when its first kernel is needed.
 """
 
-from .ir.derivatives import jvp, reads
+from .ir.derivatives import jvp, mark, reads, unmarked, vjp
 from .ir.evaluate import CheckFailed, evaluator
 from .ir.functions import FUNCTIONS, call, sqrt
 from .ir.graph import (
@@ -13,11 +13,14 @@ from .ir.graph import (
     at_most,
     bind,
     checked,
+    components,
     concat,
     const,
     dense,
     fetch,
+    fma,
     gather,
+    iota,
     ordered,
     reduce,
     rewrite,
@@ -68,17 +71,21 @@ __all__ = [
     "call",
     "chances",
     "checked",
+    "components",
     "concat",
     "const",
     "dense",
     "evaluator",
     "fetch",
     "filters",
+    "fma",
     "gather",
     "gating",
     "gradient_inputs",
+    "iota",
     "jump_streams",
     "jvp",
+    "mark",
     "mixing",
     "norm",
     "normals",
@@ -96,6 +103,8 @@ __all__ = [
     "surrogate",
     "table",
     "unavailable",
+    "unmarked",
+    "vjp",
     "walk",
     "where",
     "widen",

@@ -11,7 +11,6 @@ from torch import Tensor
 
 from sdekernels import Node
 
-from .rules import RULES
 from .symbols import Context, Unfusable
 from .tape import Recording, Ref, Tape, replaced
 from .translate import translate
@@ -53,16 +52,6 @@ def _like_state(name: str, matrix: bool) -> list[bool]:
     return [not (result == "area" or (matrix and result == "g")) for result in name.split("_and_")]
 
 
-def _require_rules(tape: Tape) -> None:
-    for call in tape.calls:
-        if call.name in ("numpy", "array"):
-            raise Unfusable("it goes through NumPy")
-        if not call.results:
-            raise Unfusable("it turns t or y into a Python value, or branches on one; use torch.where")
-        if call.name not in RULES:
-            raise Unfusable(f"{call.name} has no fused form")
-
-
 @functools.lru_cache(128)
 def _graphs(parts: tuple[_Part, ...], dtype: str, matrix: bool) -> Graphs | Unfusable:
     """The graphs, or why there are none."""
@@ -73,7 +62,6 @@ def _graphs(parts: tuple[_Part, ...], dtype: str, matrix: bool) -> Graphs | Unfu
         outputs = {}
         try:
             for part in parts:
-                _require_rules(part.tape)
                 outputs[part.name] = translate(context, part.renumbered(), state, _like_state(part.name, matrix))
         except Unfusable as reason:
             reasons.append(reason.with_traceback(None))

@@ -19,6 +19,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from . import wrappers
 from .purity import MAX_BYTES, Snapshot
 from .reach import ATOMS, in_library
 from .rules import RULES
@@ -26,11 +27,13 @@ from .tape import Call, Operation, Recording, Ref, interned_tape
 
 _METADATA = {"shape", "size", "dim", "ndim", "ndimension", "numel", "nelement", "len", "dtype", "device", "layout"}
 _METADATA |= {"is_floating_point", "is_complex", "is_cuda", "is_cpu", "is_nested", "is_sparse", "is_tensor", "is_meta"}
+_SIZES = {"shape", "size", "numel", "nelement", "len"}
+_ENTRIES = {"enter_vmap", "enter_grad", "requires_grad"}
 _FACTORIES = {"new_zeros", "new_ones", "new_full", "new_empty", "new_tensor"}
 _INDEXING = {"getitem": (1,), "setitem": (1,), "index_select": (2, "index")}
 _SEQUENCES, _FLOATS, _INTEGERS = (tuple, list), (float, np.floating), (int, np.integer)
 _INDEX_ARRAYS = Tensor, np.ndarray, list, range, bool
-_LITERALS = *ATOMS, np.integer, type(...), torch.layout, torch.memory_format
+_LITERALS = *ATOMS, np.integer, np.floating, type(...), torch.layout, torch.memory_format
 
 _SILENT_WRITERS = {"batch_norm", "instance_norm", "numpy", "array"}
 """Operations that write to their arguments, or let NumPy do so, though their names do not say it."""
@@ -69,9 +72,16 @@ def _value(number: int) -> Ref:
 
 
 def _storage(x: Tensor) -> int:
-    while torch._C._functorch.is_functorch_wrapped_tensor(x):
-        x = torch._C._functorch.get_unwrapped(x)
+    x = wrappers.innermost(x)
     return x.untyped_storage().data_ptr() if x.layout == torch.strided else id(x)
+
+
+def _layout(x: Tensor) -> tuple[tuple[int, ...], int]:
+    return x.stride(), int(x.storage_offset())
+
+
+def _base(x: Tensor) -> Tensor:
+    return x if x._base is None else x._base
 
 
 def _place() -> str:
@@ -101,8 +111,15 @@ class _Recorder(TorchFunctionMode):
         self._values = {id(x): _value(n) for n, x in enumerate(arguments)}
         self._count = len(arguments)
         self._tensor_refs: dict[int, Ref] = {}
+        self._held: list[Tensor] = []  # likewise, for the keys of `_tensor_refs`
         self._stale: set[int] = set()
+        self._behind: dict[int, list[Any]] = {}  # a view's old value, and then each write to its memory since
+        self._selected: set[int] = set()  # what a traced mask selected
+        self._batched: list[Tensor] = []  # traced tensors under vmap
+        self._level = wrappers.current_level()
         self._grad = torch.is_grad_enabled()
+        self._differentiated = self._grad  # whether it matters what autograd follows
+        self._forward_mode = torch._C._is_fwd_grad_enabled()  # which an autograd.Function switches off
         self._merge_repeats = True
 
     def _refuse(self, reason: str) -> None:
@@ -114,13 +131,12 @@ class _Recorder(TorchFunctionMode):
         for x in items:
             if isinstance(x, Tensor):
                 if id(x) in self._stale:
-                    self._refuse("it reads a view of a tensor that it has since written to")
-                if id(x) in self._values:
-                    traced = True
-                elif id(x) not in self._made:
-                    self.outside[id(x)] = x
-                    if x.requires_grad and x.layout == torch.strided and 0 in x.stride():
-                        self._merge_repeats = False  # each repeat is owed its own gradient
+                    self._refuse("it reads a tensor whose memory it has since written to through detach() or .data")
+                if id(x) in self._behind:
+                    self._catch_up(x)
+                if id(x) not in self._values and id(x) not in self._made:
+                    self._meet(x)
+                traced |= id(x) in self._values
             elif isinstance(x, _SEQUENCES):
                 traced |= self._scan(x)
             elif isinstance(x, slice):
@@ -129,15 +145,36 @@ class _Recorder(TorchFunctionMode):
                 self._refuse("it draws random numbers")
         return traced
 
-    def encode(self, x: Any, numbers: bool) -> Any:
-        """An argument as the tape holds it. Floats become run-time inputs, and so do integers if `numbers`."""
+    def _meet(self, x: Tensor) -> None:
+        """A tensor that no recorded operation returned. It comes from outside, unless `torch.func` made it."""
+        if (inner := wrappers.inside(x, self._level)) is not None:
+            self._made[id(x)] = x
+            if (axis := wrappers.mapped_axis(x)) is not None:
+                self._note("enter_vmap", None, ((self.encode(inner, ()), axis), ()), x)
+            elif self._scan([inner]):
+                self._note("enter_grad", None, ((self.encode(inner, ()),), ()), x)
+        elif self._batched and len(found := wrappers.returned_as(x, self._batched)) == 1:
+            ((batched, axis),) = found
+            self._note("leave_vmap", None, ((self.encode(batched, ()), axis), ()), x)
+        else:
+            self.outside[id(x)] = x
+            if x.requires_grad and x.layout == torch.strided and 0 in x.stride():
+                self._merge_repeats = False  # each repeat is owed its own gradient
+
+    def _catch_up(self, x: Tensor) -> None:
+        value, *writes = self._behind.pop(id(x))
+        for write in writes:
+            self._note("overlay", None, ((value, _layout(x), *write), ()), x)
+            value = self._values[id(x)]
+
+    def encode(self, x: Any, numbers: tuple[type, ...]) -> Any:
+        """An argument as the tape holds it. Numbers of these types become run-time inputs."""
         if isinstance(x, Tensor):
-            if id(x) in self._stale or (id(x) not in self._values and id(x) not in self._tensor_refs):
-                self._scan([x])
+            self._scan([x])
             return self._values.get(id(x)) or self._tensor_refs.get(id(x)) or self._new_constant(x)
         if isinstance(x, _SEQUENCES):
             return tuple([self.encode(item, numbers) for item in x])
-        if isinstance(x, _FLOATS) or (numbers and isinstance(x, _INTEGERS) and type(x) is not bool):
+        if isinstance(x, numbers) and type(x) is not bool:
             self.numbers.append(float(x))
             return Ref("number", len(self.numbers) - 1)
         if isinstance(x, _LITERALS):
@@ -146,36 +183,44 @@ class _Recorder(TorchFunctionMode):
         return Ref("object", type(x).__name__)
 
     def _new_constant(self, x: Tensor) -> Ref:
+        held = x
+        while (inner := wrappers.inside(x, self._level)) is not None:
+            x = inner
         if x.layout != torch.strided or x.is_complex() or type(x) not in (Tensor, torch.nn.Parameter):
             self._refuse("it uses a sparse, complex or subclassed tensor")
             return Ref("object", type(x).__name__)
         repeated = tuple([stride == 0 and self._merge_repeats for stride in x.stride()])
-        self._tensor_refs[id(x)] = ref = Ref("tensor", (len(self.tensors), x.shape, repeated, x.dtype == torch.bool))
+        self._held.append(held)
+        self._tensor_refs[id(held)] = ref = Ref("tensor", (len(self.tensors), x.shape, repeated, x.dtype))
         self.tensors.append(x)
         return ref
 
-    def _encode_index(self, x: Any) -> Any:
-        """Constant indices shape the kernel, so their values are part of the record."""
+    def _encode_index(self, x: Any, lookup: bool = False) -> Any:
+        """Constant indices shape the kernel, so their values are on the tape, unless they are data in a lookup."""
         if isinstance(x, tuple):
-            return tuple([self._encode_index(item) for item in x])
+            lookup = self._scan(x)
+            return tuple([self._encode_index(item, lookup) for item in x])
         if isinstance(x, slice):
             return Ref("slice", self._encode_index((x.start, x.stop, x.step)))
         if not isinstance(x, _INDEX_ARRAYS):
             return x
         if self._scan([x]):
-            return self.encode(x, False)
+            return self.encode(x, ())
         index = torch.as_tensor(x)
-        return Ref("index", (index.shape, index.dtype, tuple(index.flatten().tolist())))
+        numbers = index.flatten().tolist()
+        if lookup and index is x and numbers != list(range(len(numbers))):
+            return self.encode(x, ())
+        return Ref("index", (index.shape, index.dtype, tuple(numbers)))
 
     def _encode_argument(self, name: str, place: int | str, x: Any) -> Any:
         if place in _INDEXING.get(name, ()):
             return self._encode_index(x)
         rule = RULES.get(name)
         if rule is None:
-            return self.encode(x, False)
+            return self.encode(x, ())
         if place in rule.literal and isinstance(x, int | float) and rule.special(x):
             return x
-        return self.encode(x, rule.numbers is True or place in rule.numbers)
+        return self.encode(x, _FLOATS + _INTEGERS if rule.numbers is True or place in rule.numbers else _FLOATS)
 
     def _encode_call(self, name: str, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, tuple]:
         values = self._values
@@ -185,8 +230,12 @@ class _Recorder(TorchFunctionMode):
         keys = [key for key in kwargs if key not in ("inplace", "out")]
         return placed, tuple([(key, self._encode_argument(name, key, kwargs[key])) for key in keys])
 
-    def _prepare_write(self, targets: Any, traced: bool) -> None:
-        """A function may write only to tensors of its own. What was recorded of those must stay as it was."""
+    def _prepare_write(self, targets: Any, traced: bool) -> list[int]:
+        """A function may write only to tensors of its own. What was recorded of those must stay as it was.
+
+        Returns the other views of that memory which can follow the write.
+        """
+        following = []
         for target in targets if isinstance(targets, _SEQUENCES) else [targets]:
             if not isinstance(target, Tensor):
                 continue
@@ -194,12 +243,20 @@ class _Recorder(TorchFunctionMode):
             if any(_storage(x) == storage for x in (*self.arguments, *self.outside.values())):
                 self._refuse("it changes its arguments, or a tensor from outside, in place; write to a clone")
                 self.snapshot.keep_contents(target)
-            aliases = {key for key, x in self._made.items() if x is not target and _storage(x) == storage}
-            self._stale |= aliases if traced else aliases & self._values.keys()
+            for key, x in list(self._made.items()):
+                if _storage(x) != storage or wrappers.innermost(x) is wrappers.innermost(target):
+                    continue
+                if traced and _base(x) is _base(target) and wrappers.current_level() == self._level:
+                    if key not in self._behind:
+                        self._behind[key] = [self._values.get(key) or self._new_constant(x.clone())]
+                    following.append(key)
+                elif traced or key in self._values:
+                    self._stale.add(key)
             for n, x in enumerate(self.tensors):
                 if _storage(x) == storage:
                     self.tensors[n] = x.clone()
-                    self._tensor_refs.pop(id(x), None)
+                    self._tensor_refs = {key: ref for key, ref in self._tensor_refs.items() if ref.key[0] != n}
+        return following
 
     def _prepare_side_effects(self, name: str, args: tuple, kwargs: dict[str, Any]) -> None:
         if _may_draw(name):
@@ -212,25 +269,46 @@ class _Recorder(TorchFunctionMode):
             self._refuse(f"it calls {name} with out=")
             self._prepare_write(kwargs["out"], True)
 
-    def _note(self, name: str, func: Any, encoded: tuple[tuple, tuple], result: Any) -> None:
+    def _note(self, name: str, func: Any, encoded: tuple[tuple, tuple], result: Any, detached: bool = False) -> None:
         described = []
         for x in result if isinstance(result, _SEQUENCES) else (result,):
             if isinstance(x, Tensor):
-                described.append((x.shape, x.dtype))
+                described.append((torch.Size([-1]) if id(x) in self._selected else x.shape, x.dtype))
                 self._made[id(x)], self._values[id(x)] = x, _value(self._count)
                 self._count += 1
-        self.calls.append(Call(name, *encoded, tuple(described), func, result if type(result) is bool else None))
+                self._note_wrapped(x, name)
+        outcome = result if type(result) is bool else None
+        self.calls.append(Call(name, *encoded, tuple(described), func, outcome, detached))
         if self.locate:
             self.places.append(_place())
 
+    def _note_wrapped(self, x: Tensor, name: str) -> None:
+        """A transform returns what its result wraps, so that stands for the same value."""
+        value = self._values[id(x)]
+        while name not in _ENTRIES and (inner := wrappers.inside(x, self._level)) is not None:
+            if wrappers.mapped_axis(x) is not None:
+                self._batched = [other for other in self._batched if other is not x] + [x]
+                return
+            x = inner
+            self._made[id(x)], self._values[id(x)] = x, value
+
+    def _track(self, x: Tensor) -> Tensor:
+        """`requires_grad_()`, which changes no values, and so is allowed on the arguments."""
+        self._differentiated = True
+        if not x.requires_grad:
+            self._note("requires_grad", None, ((self.encode(x, ()),), ()), x.requires_grad_())
+        return x
+
     def _along(self, func: Any, g: Callable[..., Tensor], t: Tensor, y: Tensor, v: Tensor) -> Tensor:
         """The derivative of g in a direction, as one call."""
-        with self:
+        before, self._differentiated = self._differentiated, True
+        with torch.enable_grad(), self:
             value = g(t, y)
+        self._differentiated = before
         result = torch.zeros_like(value)  # only the shapes matter in a recording
         if self._scan([value]):
             self.operations.append(Operation(func, (value, y, v), {}, result, len(self.calls)))
-            self._note("along", func, (self.encode((value, y, v), False), ()), result)
+            self._note("along", func, (self.encode((value, y, v), ()), ()), result)
         self._made[id(result)] = result
         return result
 
@@ -248,6 +326,8 @@ class _Recorder(TorchFunctionMode):
         name, writes = _describe(func)
         kwargs = kwargs or {}
         if name in _METADATA:
+            if self._selected and name in _SIZES and id(args[0]) in self._selected:
+                self._refuse("it counts what a mask selects; use mask.sum(1) and torch.where")
             return func(*args, **kwargs)
         if name == "along":
             return self._along(func, *args)
@@ -262,19 +342,46 @@ class _Recorder(TorchFunctionMode):
             if writes:
                 self._prepare_write(target, False)
             return self._constant(name, func, args, kwargs)
-        if torch.is_grad_enabled() != self._grad:
-            self._refuse("it switches gradients on or off, or uses a custom autograd.Function")
+        if name == "requires_grad" and not writes:
+            # Code asks this to keep a gradient that y has on later steps, though the recorded y has none.
+            if self._grad and target.dim() and target.is_floating_point():
+                self._track(target)
+            return target.requires_grad
+        if name in ("requires_grad", "requires_grad=") and all((*args[1:], *kwargs.values())):
+            return self._track(target)
+        return self._traced(name, func, args, kwargs, target if writes else None)
+
+    def _traced(self, name: str, func: Any, args: tuple, kwargs: dict[str, Any], target: Any) -> Any:
+        """Run and note a call on traced values, which writes to `target` unless that is None."""
+        detached = self._differentiated and not torch.is_grad_enabled() and name != "grad"
+        if self._differentiated and self._forward_mode and not torch._C._is_fwd_grad_enabled():
+            self._refuse("it uses a custom autograd.Function; write it with torch's operations and detach()")
+        elif detached and target is not None:
+            self._refuse("it writes in place under no_grad; make a new tensor")
         encoded = self._encode_call(name, args, kwargs)
-        if writes:
-            self._prepare_write(target, True)
+        following = [] if target is None else self._prepare_write(target, True)
         try:
             result = func(*args, **kwargs)
         except Exception:  # the function may catch it, which is a branch on t or y
             self._refuse(f"its call of {name} raised an error")
             raise
+        if target is None and args and result is args[0] and id(result) in self._values:
+            return result  # such as contiguous(): autograd sees no operation
+        if self._selects(name, args):
+            self._selected.add(id(result))
         self.operations.append(Operation(func, args, kwargs, result, len(self.calls)))
-        self._note(name, func, encoded, target if name == "setitem" else result)
+        self._note(name, func, encoded, target if name == "setitem" else result, detached)
+        for key in following:
+            self._behind[key].append((self._values.get(id(target)), _layout(target)))
         return result
+
+    def _selects(self, name: str, args: tuple) -> bool:
+        """Whether a call's result is as long as a traced mask says."""
+        if name == "getitem":
+            items = args[1] if isinstance(args[1], tuple) else args[1:]
+            if any(id(x) in self._values and x.dtype == torch.bool for x in items):
+                return True
+        return bool(self._selected) and name != "setitem" and any(id(x) in self._selected for x in args)
 
 
 def record(
@@ -282,9 +389,15 @@ def record(
 ) -> Recording:
     """Call a function, and write down what it does. `snapshot` can then undo it. With `locate`, note each line."""
     recorder = _Recorder(arguments, snapshot, locate)
-    with recorder:
-        results = function(*arguments)
-    outputs = recorder.encode(results, False)
+    untracked = [x for x in arguments if not x.requires_grad]
+    try:
+        with recorder:
+            results = function(*arguments)
+    finally:
+        for x in untracked:
+            if x.requires_grad and x.is_leaf:
+                x.requires_grad_(False)
+    outputs = recorder.encode(results, _FLOATS)
     return Recording(
         interned_tape(tuple([x.shape for x in arguments]), tuple(recorder.calls), outputs),
         recorder.tensors,

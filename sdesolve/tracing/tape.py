@@ -14,7 +14,7 @@ from torch import Tensor
 class Ref(NamedTuple):
     """An argument: a traced "value", a constant "tensor", a "number", a literal "slice" or "index", or an "object".
 
-    A tensor's key is its number, its shape, which of its axes are repeats, and whether it is boolean.
+    A tensor's key is its number, its shape, which of its axes are repeats, and its dtype.
     """
 
     kind: str
@@ -25,6 +25,8 @@ class Call(NamedTuple):
     """One operation on traced values. Its `results`, each a shape and a dtype, are numbered on from earlier values.
 
     A call with no results reads a value into Python. `outcome` is what it read, if that was True or False.
+    Autograd does not follow a `detached` call. One with no `func` says how a tensor came about unseen. A result that a
+    mask selected has the shape (-1,).
     """
 
     name: str
@@ -33,6 +35,7 @@ class Call(NamedTuple):
     results: tuple[tuple[torch.Size, torch.dtype], ...]
     func: Any = None
     outcome: bool | None = None
+    detached: bool = False
 
 
 @dataclass(frozen=True, eq=False)

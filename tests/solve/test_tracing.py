@@ -7,7 +7,7 @@ import pytest
 import torch
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
-from torch import nn
+from torch import distributions, nn
 from torch.nn import functional as F
 
 import sdesolve
@@ -27,6 +27,76 @@ def assigned(t, y, p):
     other[..., :2], other[..., 2:] = 3, y[:, 2:]
     out += other
     return out.mul_(2)
+
+
+def through_views(t, y, p):
+    out, table = y.clone(), torch.zeros(y.shape, dtype=y.dtype, device=y.device)
+    first, rest = out[:, 0], out[:, 1:]
+    first.mul_(3)
+    out[:, :2] += p.v[:2]
+    table[:, 1:] += rest
+    return out + table + first[:, None]
+
+
+def masked(t, y, p):
+    out, negative = y.clone(), y < 0
+    out[negative] = 0.25
+    out[~negative] = p.v[0] * y[~negative].sqrt()
+    out[y > 1] *= -0.5
+    out[y[:, 0] > 0, 1] = t
+    out[y[:, 1] > 0] += p.v
+    return out
+
+
+def looked_up(t, y, p):
+    knots = p.v.detach().cumsum(0) - 2
+    j = torch.searchsorted(knots, y.contiguous()).clamp(1, len(knots) - 1)
+    i = (y[:, 0].tanh() * len(knots)).long()
+    return (y - knots[j - 1]).tanh() * p.v[j] + p.w[i] + p.w[i[:, None], j] + p.w[:, i].T
+
+
+def chosen(t, y, p):
+    members, best = torch.arange(len(y), device=y.device), y.argmax(1, keepdim=True)
+    k = torch.bucketize(y.contiguous(), p.v.detach().sort().values[1:], right=True)
+    own = y.gather(1, best) + p.own.gather(1, k) + y[members, y.min(1).indices][:, None]
+    return own + F.embedding(best[:, 0], p.w) + p.w.index_select(0, (best[:, 0] * 7 + 1) % len(p.w))
+
+
+def energy(y, p):
+    return (F.softplus(y @ p.w + p.v) * y.roll(1, -1).sin()).sum(-1)
+
+
+def by_autograd(t, y, p):
+    with torch.enable_grad():
+        weights = y.detach().cos()
+        x = y if y.requires_grad else y.detach().requires_grad_()
+        (force,) = torch.autograd.grad(0.5 * energy(x, p).sum() - (x * weights).mean(), x, create_graph=True)
+        z = y[:, :2].detach().requires_grad_(True)
+        (fixed,) = torch.autograd.grad(z.sin() * p.v[:2], z, y[:, 1:3])
+    with torch.no_grad():
+        scale = y.cos().contiguous()
+    return (force * scale + fixed[:, 1:]).tanh()
+
+
+def by_func(t, y, p):
+    each = torch.func.vmap(torch.func.grad(lambda x, own: energy(x * own, p) * t))(y, p.own)
+    return (each + torch.func.grad(lambda x: (energy(x, p) * y[:, 0]).sum())(y)).tanh()
+
+
+def cells(t, y, p):
+    three, four = p.w.repeat(3, 1), p.w.repeat(4, 1)
+    h = torch.gru_cell(p.own, y, three, three.cos() / 4, p.v.repeat(3), p.v.repeat(3))
+    h, c = torch.lstm_cell(y, (h, p.own), four.sin(), four)
+    return h + c + torch.rnn_tanh_cell(y, h, p.w, p.w.T)
+
+
+def densities(t, y, p):
+    normal = distributions.Normal(y.sin(), F.softplus(y) + 0.5)
+    mixture = distributions.MixtureSameFamily(
+        distributions.Categorical(logits=p.v),
+        distributions.MultivariateNormal(p.w, scale_tril=p.w.tril(-1) + p.v.diag()),
+    )
+    return (normal.log_prob(p.own) + mixture.log_prob(y)[:, None] / 10).tanh()
 
 
 def pairs(y):
@@ -66,6 +136,9 @@ OPERATIONS = {
     "reshape": lambda t, y, p: (
         pairs(y).mT.reshape(len(y), -1)[:, 1 : 1 + y.size(1)] + y.T.sin().t() + F.pad(y, (1, -1))
     ),
+    "rows of members": lambda t, y, p: (
+        (y.reshape(-1, 1) * p.own.view(-1, 1) + y.repeat_interleave(len(p.v), 0) @ p.w).sin().mean(1).view(y.shape)
+    ),
     "expand": lambda t, y, p: (
         p.v.expand(len(y), -1) * y[:, :1].repeat(1, y.shape[1]) + y.view(-1, 1, y.shape[1]).squeeze(1)
     ),
@@ -86,6 +159,18 @@ OPERATIONS = {
     ),
     "einsum": lambda t, y, p: (
         torch.einsum("ij,bj->bi", p.w, y) + torch.einsum("...ij,...i->...j", pairs(y), p.own).sin()
+    ),
+    "views": through_views,
+    "mask assignment": masked,
+    "lookups": looked_up,
+    "choices": chosen,
+    "rounding": lambda t, y, p: (y * 3).round() / 3 + y % 0.7 - torch.fmod(y, p.v) + y.detach() // 2 + y.any(1, True),
+    "autograd": by_autograd,
+    "func": by_func,
+    "cells": cells,
+    "distributions": densities,
+    "composites": lambda t, y, p: (
+        F.cosine_similarity(y, p.own)[:, None] + F.softsign(y) + F.glu(torch.hstack([y, y.cos()])) + F.tanhshrink(y)
     ),
     "time": lambda t, y, p: torch.cat([t.expand(len(y), 1), y[:, 1:]], 1) + torch.full_like(y, t) * (t * p.v).sin(),
     "time column": lambda t, y, p: (
@@ -179,7 +264,7 @@ def half_the_batch(t, y):
 
 def through_a_view(t, y):
     out = y.clone()
-    out[:, 0].mul_(2)
+    out.detach()[:, 0].mul_(2)
     return out
 
 
@@ -195,12 +280,19 @@ UNFUSABLE = [
     (lambda t, y: torch.eye(9) @ y, "couples"),
     (lambda t, y: y.tril(), "couples"),
     (lambda t, y: y.view(3, 27).roll(1, 1).view(9, 9), "couples"),
+    (lambda t, y: y.view(-1, 1).roll(1, 0).view(9, 9), "couples"),
+    (lambda t, y: y.view(27, 3)[:9].repeat(1, 3), "couples"),
+    (lambda t, y: y * y.sum(), "couples"),
+    (lambda t, y: torch.func.grad(lambda x: x.sum().sin())(y), "couples"),
+    (lambda t, y: y if (y > 0).any() else -y, "branches"),
+    (lambda t, y: y * len(y[y > 0]), "counts"),
+    (lambda t, y: y * y[y > 0].sum(), "mask"),
+    (lambda t, y: y * (y.long() & 1), "bitwise"),
     (half_the_batch, "couples"),
     (nn.Sequential(nn.BatchNorm1d(9)), "in place"),
     (lambda t, y: y if t < 0.05 else -y, "branches"),
     (lambda t, y: y * float(t), "Python value"),
-    (lambda t, y: y.gather(1, y.argmax(1, keepdim=True)) + y, "argmax"),
-    (lambda t, y: y * y.max(1, True).indices, "position"),
+    (lambda t, y: y.sort(1).values, "sort"),
     (nn.Sequential(nn.Dropout(0.5)), "random"),
     (lambda t, y: y + torch.randn(9), "random"),
     (lambda t, y: y * random.random(), "random"),
@@ -210,7 +302,7 @@ UNFUSABLE = [
     (lambda t, y: torch.from_numpy(np.sin(y.detach().numpy())), "NumPy"),
     (lambda t, y: y * BUFFER.add_(0), "in place"),
     (lambda t, y: CALLS.append(1) or y, "CALLS"),
-    (through_a_view, "view"),
+    (through_a_view, "detach"),
     (lambda t, y: Reversed.apply(y), "autograd.Function"),
     (lambda t, y: y.double().sin(), "dtype"),
 ]

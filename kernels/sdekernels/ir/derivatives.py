@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 
 from .functions import FUNCTIONS
-from .graph import Node, components, const, dense, gather, ordered, reduce, slot, sums, where, widen
+from .graph import Node, apply, components, const, dense, gather, ordered, reduce, rewrite, slot, sums, where, widen
 
 # op: (cotangent, result, *arguments) -> the cotangent of each argument
 _RULES: dict[str, Callable[..., Sequence[Node | None]]] = {
@@ -121,11 +121,22 @@ def named(*names: str) -> Callable[[Node], bool]:
     return lambda node: node.op == "slot" and node.attr[0] in names
 
 
+def mark(node: Node, name: Hashable) -> Node:
+    """The same value under a name of its own, so that a derivative can tell its uses from those of an equal one."""
+    return apply("mark", node, attr=name)
+
+
+def unmarked(roots: Sequence[Node]) -> list[Node]:
+    if not any(node.op == "mark" for node in ordered(roots)):
+        return list(roots)
+    return rewrite(roots, {}, lambda node: node.args[0] if node.op == "mark" else node)
+
+
 def jvp(output: Node, argument: Node, tangent: Node) -> Node:
-    """The derivative of `output` along `tangent` of the slot `argument`: the transpose of the linear pullback."""
+    """The derivative of `output` along `tangent` of a marked `argument`: the transpose of the linear pullback."""
     dual = slot("dual", 0, output.dtype, output.width)
-    pulled = cotangent_of(argument, vjp([output], [dual], named(argument.attr[0])).leaves)
-    return cotangent_of(dual, vjp([pulled], [tangent], named("dual")).leaves)
+    pulled = vjp([output], [dual], lambda node: node is argument).leaves.values()
+    return cotangent_of(dual, vjp(list(pulled), [tangent] * len(pulled), named("dual")).leaves)
 
 
 def reads(output: Node, name: str) -> list[frozenset[int]]:

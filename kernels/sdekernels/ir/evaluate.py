@@ -39,6 +39,8 @@ _OPERATIONS: dict[str, Callable[..., Tensor]] = {
 def _apply(node: Node, args: list[Tensor]) -> Tensor:
     if node.op == "const":
         return torch.tensor(node.attr, dtype=_TYPES[node.dtype], device="cpu")
+    if node.op == "iota":
+        return torch.arange(node.width, dtype=_TYPES[node.dtype], device="cpu")
     if node.op == "cast":
         return args[0].to(_TYPES[node.dtype])
     if node.op == "sums":
@@ -50,7 +52,8 @@ def _apply(node: Node, args: list[Tensor]) -> Tensor:
     if node.op == "gather":
         lanes = np.broadcast_shapes(*(x.shape[:-1] for x in args))
         device = max(args, key=Tensor.dim).device
-        return torch.cat([x.to(device).expand(*lanes, x.shape[-1] if x.dim() else 1) for x in args], -1)[..., node.attr]
+        pool = torch.cat([x.to(device).expand(*lanes, x.shape[-1] if x.dim() else 1) for x in args], -1)
+        return pool[..., np.array(node.attr)]
     return (_OPERATIONS.get(node.op) or getattr(torch, node.op))(*args)
 
 
@@ -60,12 +63,15 @@ def evaluator(roots: Sequence[Node]) -> Callable[[Callable[[Node], Tensor]], lis
         return lambda read: [read(root) for root in roots]
     order = ordered(roots)
     constants = {node: _apply(node, []) for node in order if node.op == "const"}
-    order = [node for node in order if node not in constants]
+    inputs = [node for node in order if node.op == "slot"]
+    order = [node for node in order if node.op not in ("const", "slot")]
 
     def evaluate(read: Callable[[Node], Tensor]) -> list[Tensor]:
-        values = dict(constants)
+        values = constants | {node: read(node) for node in inputs}
+        device = next((x.device for x in values.values() if not x.is_cpu), None)
         for node in order:
-            values[node] = read(node) if node.op == "slot" else _apply(node, [values[arg] for arg in node.args])
+            result = _apply(node, [values[arg] for arg in node.args])
+            values[node] = result.to(device) if device and result.dim() else result  # it may be made of constants
         return [values[root] for root in roots]
 
     return evaluate

@@ -1,6 +1,17 @@
 """How each torch operation acts on one member's share of its operands."""
 
-from . import elementwise, movement, products, reductions
+from . import clamps, derivatives, elementwise, indexing, lookups, movement, pooled, products, reductions
 from .table import RULES
 
-__all__ = ["RULES", "elementwise", "movement", "products", "reductions"]
+__all__ = [
+    "RULES",
+    "clamps",
+    "derivatives",
+    "elementwise",
+    "indexing",
+    "lookups",
+    "movement",
+    "pooled",
+    "products",
+    "reductions",
+]

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from sdekernels import FUNCTIONS, Node, apply, at_least, at_most, call, jvp, sqrt, surrogate, where, widen
+from sdekernels import FUNCTIONS, Node, apply, at_most, call, fma, sqrt, surrogate, where
 
 from ..symbols import Constant, Context, Symbol, Unfusable
 from .table import rule
@@ -20,6 +20,8 @@ def _register(names: str, function: Callable[..., Node], logical: bool = False) 
 
     def translate(context: Context, *args: Any, **kwargs: Any) -> Symbol:
         given = dict(enumerate(args)) | kwargs
+        if logical and list(context.call.dtypes) != [torch.bool]:
+            raise Unfusable("bitwise operations on integers have no fused form")
         operands = {place: x for place, x in given.items() if isinstance(x, Symbol | Constant | Node)}
 
         def on_nodes(*nodes: Node) -> Node:
@@ -28,10 +30,10 @@ def _register(names: str, function: Callable[..., Node], logical: bool = False) 
 
         return context.map(on_nodes, *operands.values())
 
-    rule(names, numbers=True)(translate)
+    rule(names, numbers=True, pointwise=True)(translate)
 
 
-def _truth(x: Node) -> Node:
+def truth(x: Node) -> Node:
     return x.ne(0) if x.real else x
 
 
@@ -43,14 +45,31 @@ def _floor(x: Node) -> Node:
     return apply("floor", x)
 
 
-def _clamp(input: Node, min: Node | None = None, max: Node | None = None) -> Node:
-    for limit, bound in ((min, at_least), (max, at_most)):
-        if limit is not None:
-            bounded = bound(input, limit)
-            if torch.__version__ >= "2.14":  # from which a value on a limit passes no gradient
-                bounded = where(input.eq(limit), limit, bounded)
-            input = where(limit.ne(limit), limit, bounded)
-    return input
+def trunc(x: Node) -> Node:
+    return where(x > 0, _floor(x), 0 - _floor(-x))
+
+
+def _round(x: Node) -> Node:
+    """Halves go to the even neighbour."""
+    below = _floor(x)
+    odd = _floor(below * 0.5).ne(below * 0.5)
+    return where((x - below > 0.5) | ((x - below).eq(0.5) & odd), below + 1, below)
+
+
+def _with_sign_of(x: Node, magnitude: Node) -> Node:
+    return where(x < 0, -magnitude, magnitude)
+
+
+def _magnitude(x: Node) -> Node:
+    """|x|, with a slope of one at zero."""
+    return _with_sign_of(x, x)
+
+
+def _nan_to_num(x: Node, nan: Any = None, posinf: Any = None, neginf: Any = None) -> Node:
+    largest = torch.finfo(torch.float32 if x.dtype == "f32" else torch.float64).max
+    bounded = where(x.eq(math.inf), largest if posinf is None else posinf, x)
+    bounded = where(x.eq(-math.inf), -largest if neginf is None else neginf, bounded)
+    return where(x.ne(x), 0 if nan is None else nan, bounded)
 
 
 def _extreme(a: Node, b: Node, first: Node) -> Node:
@@ -86,12 +105,6 @@ def _gelu(x: Node, approximate: str = "none") -> Node:
     return x * 0.5 * (call("erf", x * math.sqrt(0.5)) + 1)
 
 
-def _divide(x: Node, other: Any, rounding_mode: None = None) -> Node:
-    if rounding_mode is not None:
-        raise Unfusable("division with rounding has no fused form")
-    return x / other
-
-
 def _logaddexp(a: Node, b: Node) -> Node:
     gap = where(a.eq(b), 0, -abs(a - b))
     return maximum(a, b) + call("log1p", call("exp", gap))
@@ -102,13 +115,12 @@ for _name in FUNCTIONS.keys() - {"pow"}:
     _register(f"{_name} {_alias}", lambda *x, name=_name: call(name, *x))
 
 _ARITHMETIC: dict[str, Callable[..., Node]] = {
-    "add": lambda x, other, alpha=1: x + other * alpha,
-    "sub subtract": lambda x, other, alpha=1: x - other * alpha,
+    "add": lambda x, other, *, alpha=1: x + other * alpha,
+    "sub subtract": lambda x, other, *, alpha=1: x - other * alpha,
     "rsub": lambda x, other: other - x,
     "mul multiply": lambda x, other: x * other,
-    "div divide true_divide truediv": _divide,
+    "true_divide truediv": lambda x, other: x / other,
     "rdiv rtruediv": lambda x, other: other / x,
-    "rpow": lambda x, base: call("pow", base, x),
     "neg negative": operator.neg,
     "positive": lambda x: x,
     "abs absolute": abs,
@@ -124,12 +136,12 @@ _ARITHMETIC: dict[str, Callable[..., Node]] = {
     "sign sgn": _sign,
     "floor": _floor,
     "ceil": lambda x: -_floor(-x),
-    "addcmul": lambda x, a, b, value=1: x + a * b * value,
-    "addcdiv": lambda x, a, b, value=1: x + a / b * value,
+    "trunc fix": trunc,
+    "round": _round,
+    "frac": lambda x: x - trunc(x),
+    "addcmul": lambda x, a, b, *, value=1: x + a * b * value,
+    "addcdiv": lambda x, a, b, *, value=1: x + a / b * value,
     "lerp": lambda x, end, weight: x + (end - x) * weight,
-    "clamp clip": _clamp,
-    "clamp_min": lambda x, min: _clamp(x, min),
-    "clamp_max": lambda x, max: _clamp(x, None, max),
     "maximum": maximum,
     "minimum": minimum,
     "lt less": operator.lt,
@@ -150,21 +162,22 @@ _ARITHMETIC: dict[str, Callable[..., Node]] = {
     "hardtanh": _hardtanh,
     "leaky_relu": lambda x, negative_slope=0.01: where(x > 0, x, x * negative_slope),
     "elu": _elu,
-    "celu": lambda x, alpha=1: where(x > 0, x, _elu(x / alpha, alpha)),
+    "celu": lambda x, alpha=1: where(x > 0, x, call("expm1", at_most(x, 0) / alpha) * alpha),
     "selu": lambda x: _elu(x, 1.6732632423543772) * 1.0507009873554805,
     "gelu": _gelu,
     "silu": lambda x: x * call("sigmoid", x),
     "mish": lambda x: x * call("tanh", _softplus(x, 1, 40)),
     "softplus": _softplus,
-    "softsign": lambda x: x / (abs(x) + 1),
-    "tanhshrink": lambda x: x - call("tanh", x),
+    "hardsigmoid": lambda x: _hardtanh(x + 3, 0, 6) / 6,
+    "threshold": lambda x, threshold, value: where(x <= threshold, value, x),
+    "nan_to_num": _nan_to_num,
     "log_sigmoid": lambda x: -_softplus(-x, 1, 40),
 }
 _LOGICAL: dict[str, Callable[..., Node]] = {
-    "and logical_and bitwise_and": lambda a, b: _truth(a) & _truth(b),
-    "or logical_or bitwise_or": lambda a, b: _truth(a) | _truth(b),
-    "xor logical_xor bitwise_xor": lambda a, b: _truth(a) ^ _truth(b),
-    "invert logical_not bitwise_not": lambda a: ~_truth(a),
+    "and logical_and bitwise_and": lambda a, b: truth(a) & truth(b),
+    "or logical_or bitwise_or": lambda a, b: truth(a) | truth(b),
+    "xor logical_xor bitwise_xor": lambda a, b: truth(a) ^ truth(b),
+    "invert logical_not bitwise_not": lambda a: ~truth(a),
 }
 for _table in (_ARITHMETIC, _LOGICAL):
     for _names, _function in _table.items():
@@ -175,7 +188,7 @@ def _plain_power(exponent: float) -> bool:
     return exponent in (0.5, -0.5) or (exponent in range(-8, 9) and exponent != 0)
 
 
-@rule("pow", numbers=True, literal=(1, "exponent"), special=_plain_power)
+@rule("pow", numbers=True, literal=(1, "exponent"), special=_plain_power, pointwise=True)
 def _power(context: Context, x: Any, exponent: Any) -> Symbol:
     """Small whole powers and square roots are written out, as torch does. Other exponents are run-time inputs."""
 
@@ -186,21 +199,62 @@ def _power(context: Context, x: Any, exponent: Any) -> Symbol:
 
     if isinstance(exponent, int | float):
         return context.map(written_out, x)
+    if not context.call.dtypes[0].is_floating_point:
+        raise Unfusable("this power of integers has no exact fused form; convert them to floats first")
     return context.map(lambda a, b: call("pow", context.real(a), context.real(b)), x, exponent)
 
 
+rule("rpow", numbers=True, pointwise=True)(lambda context, x, base: _power(context, context.symbol(base), x))
+
+
+def _floor_division(context: Context, a: Node, b: Node) -> tuple[Node, Node]:
+    """The quotient, rounded down, and the remainder, which has the sign of b and is exact."""
+    quotient = _floor(a / b)
+    context.check(~(abs(quotient) >= context.largest_integer) & (abs(b) < math.inf))
+    beyond = fma(-quotient, b, a) * _sign(b) < 0  # a / b was rounded up to a whole number
+    quotient = where(beyond, quotient - 1, quotient)
+    return quotient, fma(-quotient, b, a)
+
+
+def _divides(names: str, result: Callable[[Context, Node, Node], Node]) -> Callable[..., Symbol]:
+    @rule(names, numbers=True, pointwise=True)
+    def translate(context: Context, x: Any, other: Any) -> Symbol:
+        return context.map(lambda a, b: result(context, context.real(a), context.real(b)), x, other)
+
+    return translate
+
+
+_floor_divide = _divides("floor_divide floordiv", lambda context, a, b: _floor_division(context, a, b)[0])
+_divides("remainder mod", lambda context, a, b: _floor_division(context, a, b)[1])
+_divides("fmod", lambda context, a, b: _with_sign_of(a, _floor_division(context, *map(_magnitude, (a, b)))[1]))
+
+
+@rule("div divide", numbers=True, pointwise=True)
+def _divide(context: Context, x: Any, other: Any, *, rounding_mode: str | None = None) -> Symbol:
+    if rounding_mode == "floor":
+        return _floor_divide(context, x, other)
+    ratio = context.map(lambda a, b: context.real(a) / context.real(b), x, other)
+    return context.map(trunc, ratio) if rounding_mode else ratio
+
+
+@rule("glu")
+def _glu(context: Context, x: Symbol, dim: int = -1) -> Symbol:
+    half = x.shape[dim] // 2
+    return context.map(lambda a, b: a * call("sigmoid", b), x.narrow(dim, 0, half), x.narrow(dim, half, 2 * half))
+
+
 @rule("prelu")
-def _prelu(context: Context, x: Symbol, weight: Constant) -> Symbol:
+def _prelu(context: Context, x: Any, weight: Any) -> Symbol:
     slope = context.symbol(weight)
     for _ in x.shape[2:]:
         slope = slope.unsqueeze(-1)
     return context.map(lambda z, a: where(z > 0, z, z * a), x, slope)
 
 
-@rule("to type type_as float double clone contiguous cpu cuda as_tensor")
-def _unchanged(context: Context, x: Symbol, *args: Any, **kwargs: Any) -> Symbol:
+@rule("to to_copy type type_as float double long int bool clone contiguous cpu cuda as_tensor alias", pointwise=True)
+def _unchanged(context: Context, x: Any, *args: Any, **kwargs: Any) -> Symbol:
     """The translator converts each result to the dtype that it was recorded with, or refuses that dtype."""
-    return x
+    return context.guessed(x)
 
 
 def _filled(context: Context, x: Any, fill_value: Any, **options: Any) -> Symbol:
@@ -211,11 +265,3 @@ rule("full_like fill", numbers=(1, "fill_value"))(_filled)
 rule("copy")(_filled)
 rule("zeros_like empty_like zero")(lambda context, x, **options: _filled(context, x, 0))
 rule("ones_like")(lambda context, x, **options: _filled(context, x, 1))
-
-
-@rule("along")
-def _along(context: Context, value: Symbol, y: Symbol, v: Any) -> Symbol:
-    if y.node.op != "slot":
-        raise Unfusable("it differentiates g by something other than the state")
-    tangent = widen(context.broadcast(v, y.shape, y.axis), y.node.width)
-    return Symbol(jvp(value.node, y.node, tangent), value.shape, value.axis)

@@ -2,30 +2,37 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
+from dataclasses import replace
 from typing import Any
+
+import numpy as np
+import torch
 
 from sdekernels import Node, concat, dense
 
-from ..symbols import Constant, Context, Symbol, Unfusable, coupled, own_shape
+from ..symbols import Constant, Context, Symbol, Unfusable, coupled
+from .movement import relabel
 from .reductions import total
 from .table import rule
 
-MAX_LAYER = 320
-"""The widest layer that is fused. Beyond it, the weights leave the cache and torch's matrix products win."""
+MAX_WEIGHTS = 1 << 21
+"""The largest layer that is fused. Beyond it, the weights leave the cache and torch's matrix products win."""
 
 
-def _layer(context: Context, x: Symbol, weights: Constant, transposed: bool) -> Symbol:
+def _layer(context: Context, x: Any, weights: Constant, transposed: bool) -> Symbol:
     """Contract x's last axis with a matrix that is (outputs, inputs), or (inputs, outputs) if `transposed`."""
+    x = _symbol(context, x, len(x.shape) > 1)
     if x.axis == len(x.shape) - 1:
         raise coupled()
-    if max(weights.shape) > MAX_LAYER:
-        raise Unfusable(f"a layer of shape {tuple(weights.shape)} is wider than {MAX_LAYER}")
+    if math.prod(weights.shape) > MAX_WEIGHTS:
+        raise Unfusable(f"a layer of shape {tuple(weights.shape)} has more than {MAX_WEIGHTS:,} weights")
     outputs = weights.shape[transposed]
-    matrix, _ = context.stored(Constant(weights.number, weights.shape, (False, False), False), None)
+    matrix, _ = context.stored(replace(weights, repeated=(False, False)), None)
     shape = (*x.shape[:-1], outputs)
-    own_shape(shape, x.axis)
+    context.own_shape(shape, x.axis)
     rows = [dense(x.take(row), matrix, outputs, transposed) for row in x.ids.reshape(-1, x.shape[-1])]
     return Symbol(concat(rows), shape, x.axis)
 
@@ -35,7 +42,7 @@ def _is_matrix(x: Any) -> bool:
 
 
 def _symbol(context: Context, x: Any, batched: bool) -> Symbol:
-    return x if isinstance(x, Symbol) else context.symbol(x, context.leading(x.shape) if batched else None)
+    return context.guessed(x) if batched else context.symbol(x)
 
 
 def _swap(x: Symbol) -> Symbol:
@@ -48,7 +55,7 @@ def _matmul(context: Context, a: Any, b: Any) -> Symbol:
     if _is_matrix(b):
         return _layer(context, a, b, True)
     if _is_matrix(a):
-        return _swap(_layer(context, _swap(b), a, False))
+        return _swap(_layer(context, _swap(_symbol(context, b, len(b.shape) > 2)), a, False))
     a, b = (_symbol(context, x, len(x.shape) > 2) for x in (a, b))
     if len(b.shape) == 1:
         return total(context, context.map(operator.mul, a, b), -1)
@@ -60,7 +67,7 @@ rule("rmatmul")(lambda context, a, b: _matmul(context, b, a))
 
 @rule("linear")
 def _linear(context: Context, input: Any, weight: Any, bias: Any = None) -> Symbol:
-    if isinstance(input, Symbol) and _is_matrix(weight):
+    if _is_matrix(weight):
         product = _layer(context, input, weight, False)
     else:
         product = _matmul(context, _symbol(context, input, True), _swap(_symbol(context, weight, False)))
@@ -68,6 +75,40 @@ def _linear(context: Context, input: Any, weight: Any, bias: Any = None) -> Symb
 
 
 rule("addmm")(lambda context, bias, a, b: context.map(operator.add, _matmul(context, a, b), bias))
+
+
+@rule("cross")
+def _cross(context: Context, a: Any, b: Any, dim: int | None = None) -> Symbol:
+    shape = context.shape
+    if dim is None:
+        dim = -1 if context.call.func is torch.linalg.cross else shape.index(3)
+    axis = context.map(operator.mul, a, b).axis
+    if axis == dim % len(shape):
+        raise coupled()
+
+    def turned(x: Any, shift: int) -> Node:
+        whole = context.spread(x, shape, axis)
+        return whole.take(np.roll(whole.ids, -shift, dim))
+
+    return Symbol(turned(a, 1) * turned(b, 2) - turned(a, 2) * turned(b, 1), shape, axis)
+
+
+@rule("solve_triangular")
+def _solve_triangular(context: Context, A: Any, B: Any, *, upper: bool, unitriangular: bool = False) -> Symbol:
+    """Substitution: x[i] = (B[i] - the sum over the rows j found so far of A[i, j] x[j]) / A[i, i]."""
+    A, rest = _symbol(context, A, len(A.shape) > 2), _symbol(context, B, len(B.shape) > 2)
+    size, found = A.shape[-1], []
+    for i in reversed(range(size)) if upper else range(size):
+        start, stop = (0, i + 1) if upper else (i, size)  # the rows that `rest` still holds
+        column = A.narrow(-1, i, i + 1)
+        pivot = 1 if unitriangular else column.narrow(-2, i, i + 1)
+        found.append(context.map(operator.truediv, rest.narrow(-2, i - start, i - start + 1), pivot))
+        low, high = (0, i) if upper else (i + 1, stop)
+        if low < high:
+            others = rest.narrow(-2, low - start, high - start)
+            rest = context.map(lambda b, a, x: b - a * x, others, column.narrow(-2, low, high), found[-1])
+    rows = [context.spread(x, found[-1].shape, found[-1].axis) for x in found]
+    return relabel(context, lambda *labels: torch.cat(labels, -2), rows[::-1] if upper else rows)[0]
 
 
 @rule("einsum")
@@ -92,8 +133,8 @@ def _einsum(context: Context, equation: str, *operands: Any) -> Symbol:
             x = x if letter in term else x.unsqueeze(n)
         aligned.append(x)
 
-    def multiply(first: Node, *rest: Node) -> Node:
-        return math.prod(rest, start=first)
+    def multiply(*factors: Node) -> Node:
+        return functools.reduce(operator.mul, map(context.real, factors))
 
     product = context.map(multiply, *aligned)
     return total(context, product, range(len(result), len(letters))) if len(letters) > len(result) else product

@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import operator
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 
-from sdekernels import Node, at_least, call, concat, reduce, sqrt, surrogate, where
+from sdekernels import Node, call, concat, gather, reduce, sqrt, sums, surrogate, where
 
-from ..symbols import Constant, Context, Symbol, Unfusable, coupled
-from .elementwise import maximum, minimum
+from ..symbols import Constant, Context, Symbol, Unfusable, coupled, reduced_axes
+from .elementwise import maximum, minimum, truth
+from .pooled import Pooled
 from .table import rule
 
 
@@ -29,27 +32,58 @@ def _axes(function: Callable[..., Any]) -> Callable[..., Any]:
     return renamed
 
 
-@rule("sum")
-@_axes
-def total(context: Context, x: Symbol, dim: Any = None, keepdim: bool = False) -> Symbol:
-    return context.fold(context.map(context.real, x), dim, keepdim, functools.partial(reduce, "sum"), operator.add)
+def total(context: Context, x: Any, dim: Any = None, keepdim: bool = False) -> Symbol:
+    return context.fold(context.map(context.real, x), dim, keepdim, sums)
 
 
-@rule("mean")
-@_axes
-def _mean(context: Context, x: Symbol, dim: Any = None, keepdim: bool = False, correction: int = 0) -> Symbol:
-    summed = total(context, x, dim, keepdim)
-    return context.map(lambda s: s / max(x.node.width // summed.node.width - correction, 0), summed)
+def mean(context: Context, x: Any, dim: Any = None, keepdim: bool = False, correction: int = 0) -> Symbol:
+    count = math.prod(x.shape[n] for n in reduced_axes(x, dim))
+    return context.map(lambda s: s / max(count - correction, 0), total(context, x, dim, keepdim))
+
+
+def _any(context: Context, x: Any, dim: Any = None, keepdim: bool = False) -> Symbol:
+    return context.map(lambda count: count > 0, total(context, context.map(truth, x), dim, keepdim))
+
+
+def _all(context: Context, x: Any, dim: Any = None, keepdim: bool = False) -> Symbol:
+    return context.map(operator.invert, _any(context, context.map(lambda a: ~truth(a), x), dim, keepdim))
+
+
+def _pooling(names: str, kind: str, reduction: Callable[..., Symbol]) -> None:
+    """Register a reduction that may run over the members too."""
+
+    @rule(names)
+    @_axes
+    def translate(context: Context, x: Any, dim: Any = None, keepdim: bool = False) -> Symbol | Pooled:
+        x = context.guessed(x)
+        if x.axis not in reduced_axes(x, dim):
+            return reduction(context, x, dim, keepdim)
+        share = reduction(context, Symbol(x.node, x.ids.shape, None), dim, keepdim)
+        if share.axis is not None:
+            raise coupled()
+        return Pooled(kind, replace(share, node=share.node / context.members) if reduction is mean else share)
+
+
+_pooling("sum", "sum", total)
+_pooling("mean", "sum", mean)
+_pooling("any is_any_true", "any", _any)
+_pooling("all is_all_true", "all", _all)
+
+
+def _pairwise(pair: Callable[[Node, Node], Node]) -> Callable[[Node, int], Node]:
+    """For `Context.fold`: combine all the runs' first terms with their second ones, and so on."""
+
+    def combine(terms: Node, count: int) -> Node:
+        length = terms.width // count
+        return functools.reduce(pair, (terms[k::length] for k in range(length)))
+
+    return combine
 
 
 @rule("prod")
 @_axes
-def _product(context: Context, x: Symbol, dim: Any = None, keepdim: bool = False) -> Symbol:
-    return context.fold(x, dim, keepdim, None, operator.mul)
-
-
-rule("any")(lambda context, x, dim=None, keepdim=False: context.fold(x, dim, keepdim, None, operator.or_))
-rule("all")(lambda context, x, dim=None, keepdim=False: context.fold(x, dim, keepdim, None, operator.and_))
+def _product(context: Context, x: Any, dim: Any = None, keepdim: bool = False) -> Symbol:
+    return context.fold(context.map(context.real, x), dim, keepdim, _pairwise(operator.mul))
 
 
 @rule("var")
@@ -59,8 +93,8 @@ def _variance(
 ) -> Symbol:
     if isinstance(dim, bool):
         dim, unbiased = None, dim
-    squares = context.map(lambda a, m: (a - m) * (a - m), x, _mean(context, x, dim, True))
-    return _mean(context, squares, dim, keepdim, int(unbiased) if correction is None else correction)
+    squares = context.map(lambda a, m: (a - m) * (a - m), x, mean(context, x, dim, True))
+    return mean(context, squares, dim, keepdim, int(unbiased) if correction is None else correction)
 
 
 def _root(x: Node) -> Node:
@@ -71,16 +105,23 @@ def _root(x: Node) -> Node:
 rule("std")(lambda context, *args, **kwargs: context.map(_root, _variance(context, *args, **kwargs)))
 
 
-def _peak(context: Context, x: Symbol, dim: Any, keepdim: bool) -> Symbol:
-    """The largest value, with no gradient, for shifting exponentials."""
-    peak = context.fold(x, dim, keepdim, functools.partial(reduce, "peak"), lambda a, b: where(a > b, a, b))
-    return context.map(lambda m: surrogate(m, 0), peak)
+def _peaks(terms: Node, count: int) -> Node:
+    length = terms.width // count
+    if count < length:
+        return concat([reduce("peak", terms[n * length : (n + 1) * length]) for n in range(count)])
+    return _pairwise(lambda a, b: where(a > b, a, b))(terms, count)
+
+
+def _peak(context: Context, x: Any, dim: Any, keepdim: bool) -> Symbol:
+    """The largest value, with no gradient and no promise about NaN."""
+    return context.map(lambda m: surrogate(m, 0), context.fold(context.map(context.real, x), dim, keepdim, _peaks))
 
 
 @rule("amax")
 @_axes
 def _largest(context: Context, x: Symbol, dim: Any = None, keepdim: bool = False) -> Symbol:
     """Ties share the gradient evenly."""
+    x = context.map(context.real, x)
     hits = context.map(lambda a, m: a.eq(m), x, _peak(context, x, dim, True))
     shares = total(context, context.map(lambda hit, a: where(hit, a, 0), hits, x), dim, keepdim)
     missing = total(context, context.map(lambda a: a.ne(a), x), dim, keepdim)
@@ -90,31 +131,47 @@ def _largest(context: Context, x: Symbol, dim: Any = None, keepdim: bool = False
 
 @rule("amin")
 def _smallest(context: Context, x: Symbol, *args: Any, **kwargs: Any) -> Symbol:
-    return context.map(operator.neg, _largest(context, context.map(operator.neg, x), *args, **kwargs))
+    return context.map(operator.neg, _largest(context, context.map(lambda a: -context.real(a), x), *args, **kwargs))
 
 
-def _extremes(name: str, pair: Callable[..., Node], whole: Callable[..., Symbol], beats: Callable[..., Node]) -> None:
+def _first_largest(context: Context, x: Symbol, dim: int | None, keepdim: bool) -> list[Symbol]:
+    """The first of the largest values, which takes all the gradient, and its position. NaN counts as the largest."""
+    ids = x.ids if dim is None or not x.shape else np.indices(x.ids.shape)[dim]
+    positions = replace(x, node=context.integers(ids))
+    peak = _peak(context, x, dim, True)
+    missing = _any(context, context.map(lambda a: a.ne(a), x), dim, True)
+    hits = context.map(lambda a, m, nan: a.ne(a) | (a.eq(m) & ~nan), x, peak, missing)
+    earliness = context.map(lambda hit, k: where(hit, -k, -math.inf), hits, positions)
+    first = context.map(lambda k, m: k.eq(-m), positions, _peak(context, earliness, dim, True))
+    value = total(context, context.map(lambda chosen, a: where(chosen, a, -0.0), first, x), dim, keepdim)
+    return [value, context.map(operator.neg, _peak(context, earliness, dim, keepdim))]
+
+
+def _extremes(name: str, pair: Callable[..., Node], whole: Callable[..., Symbol], sign: int) -> None:
+    def first(context: Context, x: Any, dim: int | None, keepdim: bool) -> list[Symbol]:
+        value, position = _first_largest(context, context.map(lambda a: context.real(a) * sign, x), dim, keepdim)
+        return [context.map(lambda a: a * sign, value), position]
+
     @rule(name)
     @_axes
     def translate(context: Context, x: Any, dim: Any = None, keepdim: bool = False, other: Any = None) -> Any:
         if other is not None or isinstance(dim, Symbol | Constant):
-            return context.map(pair, x, dim if other is None else other)
-        if dim is None:
-            return whole(context, x)
-        # Along an axis the first of equal values takes the gradient. The indices cannot be used.
-        return [context.fold(x, dim, keepdim, None, lambda a, b: where(beats(a, b) | a.ne(a), a, b)), None]
+            return context.map(lambda *both: pair(*map(context.real, both)), x, dim if other is None else other)
+        return whole(context, x) if dim is None else first(context, x, dim, keepdim)
+
+    rule(f"arg{name}")(_axes(lambda context, x, dim=None, keepdim=False: first(context, x, dim, keepdim)[1]))
 
 
-_extremes("max", maximum, _largest, operator.ge)
-_extremes("min", minimum, _smallest, operator.le)
+_extremes("max", maximum, _largest, 1)
+_extremes("min", minimum, _smallest, -1)
 
 
 @rule("norm vector_norm", literal=(1, "p", "ord"))
 @_axes
 def _norm(context: Context, x: Symbol, p: Any = None, dim: Any = None, keepdim: bool = False) -> Symbol:
     axes = 1 if isinstance(dim, int) else len(x.shape if dim is None else dim)
-    if p not in (None, "fro") and axes > 1:  # linalg.norm and torch.norm read this differently
-        raise Unfusable("a norm over several axes has a fused form only with the default order")
+    if p not in (None, "fro") and axes > 1 and context.call.func is torch.linalg.norm:
+        raise Unfusable("only the default norm of a matrix has a fused form")
     if p in (None, "fro", 2):
         return context.map(_root, total(context, context.map(lambda a: a * a, x), dim, keepdim))
     if p not in (1, math.inf):
@@ -122,21 +179,15 @@ def _norm(context: Context, x: Symbol, p: Any = None, dim: Any = None, keepdim: 
     return (total if p == 1 else _largest)(context, context.map(abs, x), dim, keepdim)
 
 
-@rule("normalize", literal=(1, "p"))
-def _normalize(context: Context, x: Symbol, p: float = 2, dim: int = 1, eps: Any = 1e-12) -> Symbol:
-    return context.map(lambda a, norm: a / at_least(norm, eps), x, _norm(context, x, p, dim, True))
-
-
 @rule("cumsum")
 def _running_sum(context: Context, x: Symbol, dim: int) -> Symbol:
+    x = context.map(context.real, x)
     dim %= len(x.shape)
     if dim == x.axis:
         raise coupled()
     rows = np.moveaxis(x.ids, dim, 0)
-    sums = [x.take(rows[0])]
-    for row in rows[1:]:
-        sums.append(sums[-1] + x.take(row))
-    return Symbol(Symbol(concat(sums), (), None).take(np.argsort(rows.ravel())), x.shape, x.axis)
+    running = list(itertools.accumulate(map(x.take, rows)))
+    return replace(x, node=gather(running, np.argsort(rows.ravel()).tolist()))
 
 
 def _shifted(context: Context, x: Symbol, dim: int | None) -> tuple[Symbol, Symbol, Symbol]:
@@ -171,9 +222,9 @@ def _logsumexp(context: Context, x: Symbol, dim: Any, keepdim: bool = False) -> 
 
 
 @rule("rms_norm")
-def _rms_norm(context: Context, x: Symbol, shape: Sequence[int], weight: Any = None, eps: Any = None) -> Symbol:
-    eps = torch.finfo(torch.float32 if context.dtype == "f32" else torch.float64).eps if eps is None else eps
-    power = _mean(context, context.map(lambda a: a * a, x), range(-len(shape), 0), True)
+def _rms_norm(context: Context, x: Any, shape: Sequence[int], weight: Any = None, eps: Any = None) -> Symbol:
+    eps = torch.finfo(context.torch_dtype).eps if eps is None else eps
+    power = mean(context, context.map(lambda a: a * a, x), range(-len(shape), 0), True)
     scale = context.map(lambda v, e: 1 / sqrt(v + e), power, eps)
     return context.map(lambda a, s, w: a * s * w, x, scale, 1 if weight is None else weight)
 
@@ -182,5 +233,28 @@ def _rms_norm(context: Context, x: Symbol, shape: Sequence[int], weight: Any = N
 def _layer_norm(
     context: Context, x: Symbol, shape: Sequence[int], weight: Any = None, bias: Any = None, eps: Any = 1e-5
 ) -> Symbol:
-    centred = context.map(operator.sub, x, _mean(context, x, range(-len(shape), 0), True))
+    centred = context.map(operator.sub, x, mean(context, x, range(-len(shape), 0), True))
     return context.map(operator.add, _rms_norm(context, centred, shape, weight, eps), 0 if bias is None else bias)
+
+
+@rule("batch_norm", literal=("momentum",))
+def _batch_norm(
+    context: Context,
+    x: Any,
+    running_mean: Any,
+    running_var: Any,
+    *,
+    weight: Any,
+    bias: Any,
+    training: bool,
+    **rest: Any,
+) -> Symbol:
+    if training:
+        raise Unfusable("batch normalisation couples the members of the batch while it trains; use LayerNorm")
+
+    def by_channel(values: Any, default: float = 0) -> Symbol:
+        symbol = context.symbol(default if values is None else values)
+        return replace(symbol, shape=(*symbol.shape, *[1] * (len(x.shape) - 2)))
+
+    parts = by_channel(running_mean), by_channel(running_var), by_channel(weight, 1), by_channel(bias), rest["eps"]
+    return context.map(lambda a, centre, variance, w, b, eps: (a - centre) / sqrt(variance + eps) * w + b, x, *parts)

@@ -11,12 +11,15 @@ class Rule(NamedTuple):
 
     Floats reach it as run-time nodes, and so do the integers at the places (positions or keywords) in `numbers`.
     A number at a `literal` place that `special` accepts stays a Python number, and shapes the kernel.
+    A `pointwise` rule treats every element alike. A `bare` one also takes `Pooled` and `Selected` operands as they are.
     """
 
     translate: Callable[..., Any]
     numbers: Collection[int | str] | Literal[True] = ()
     literal: Collection[int | str] = ()
     special: Callable[[float], bool] = lambda number: True
+    pointwise: bool = False
+    bare: bool = False
 
 
 RULES: dict[str, Rule] = {}

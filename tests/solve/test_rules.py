@@ -1,0 +1,161 @@
+"""Each rule at the edges: ties, infinities, NaN, other dtypes and spellings, and indices out of range."""
+
+import itertools
+import math
+
+import pytest
+import torch
+from torch import distributions
+from torch.nn import functional as F
+
+import sdesolve
+from sdekernels import CheckFailed
+from sdesolve.tracing.record import record
+from sdesolve.tracing.symbols import Context, Unfusable
+from sdesolve.tracing.trace import snapshot_for_trial
+from sdesolve.tracing.translate import translate
+from tests.solve.test_tracing import from_graph
+from tests.support import BACKENDS, assert_close, assert_like_torch, device_of
+
+FINITE = [-3, -1, -0.5, -0.0, 0, 0.5, 1, 2.5, 3, 6, 25]
+ZERO = torch.zeros((), dtype=torch.float64)
+KNOTS = torch.tensor([-1, 0, 0, 2.5, 3, 1], dtype=torch.float64)  # with a tie, and out of order
+
+# Each takes three columns.
+FUNCTIONS = {
+    **{name: lambda a, b, c, name=name: getattr(torch, name)(a) for name in ["sign", "abs", "ceil", "round", "trunc"]},
+    **{
+        name: lambda a, b, c, name=name: getattr(F, name)(a)
+        for name in ["relu", "relu6", "hardtanh", "leaky_relu", "elu", "selu", "softplus", "hardsigmoid", "logsigmoid"]
+    },
+    **{
+        name: lambda a, b, c, name=name: getattr(torch, name)(a, b)
+        for name in ["maximum", "minimum", "logaddexp", "clamp_min", "clamp_max", "logical_xor"]
+    },
+    "celu": lambda a, b, c: F.celu(a, -2) + F.celu(b, 0.5),
+    "threshold": lambda a, b, c: F.threshold(a, 0.5, -2),
+    "nan_to_num": lambda a, b, c: a.nan_to_num(2, neginf=-7).clamp(max=99),
+    "clamp by tensors": lambda a, b, c: a.clamp(b, c),
+    "clamp by one tensor": lambda a, b, c: a.clamp(min=b) + 2 * a.clamp(max=c),
+    "clamp by numbers": lambda a, b, c: a.clamp(0, 1) + 2 * b.clamp(1, 1) + 4 * c.clamp(3, -1),
+    "root of a clamp": lambda a, b, c: (a - 0.1).clamp(min=0).sqrt(),
+    "remainder": lambda a, b, c: a % 1.5 + 2 * (b % -0.5) + 4 * torch.fmod(c, 2),
+    "rounded division": lambda a, b, c: a.div(0.5, rounding_mode="floor") + 9 * b.div(2, rounding_mode="trunc"),
+    "integers": lambda a, b, c: (a.long() // 2 + 10 * (b.int() % -3) + 100 * c.long().abs() ** 2).to(a),
+    "booleans": lambda a, b, c: (a.bool() + b.bool()).float() + a * (c > 0),
+    "max": lambda a, b, c: torch.stack([a, b, c]).max(0).values + 2 * torch.stack([a, b, c]).amin(0),
+    "argmax": lambda a, b, c: torch.stack([a, b, c]).argmax(0) + 3 * torch.stack([a, b, c]).min(0).indices,
+    "any": lambda a, b, c: torch.stack([a, b]).any(0) + 2 * torch.stack([b, c]).all(0),
+    "products of truths": lambda a, b, c: (
+        torch.stack([a > 0, b > 0]).prod(0) + torch.stack([a > 0, c > 0]).cumsum(0)[1]
+    ),
+    "logsumexp": lambda a, b, c: torch.stack([a, b, c]).logsumexp(0),
+    "norms": lambda a, b, c: torch.stack([a, b]).norm(dim=0) + torch.stack([b, c]).norm(math.inf, 0),
+    "searchsorted": lambda a, b, c: torch.searchsorted(KNOTS, a + 0) + 9 * torch.bucketize(b + 0, KNOTS, right=True),
+    "cross": lambda a, b, c: torch.linalg.cross(torch.stack([a, b, c], 1), KNOTS[None, 3:])[:, 1],
+    "batch_norm": lambda a, b, c: F.batch_norm(torch.stack([a, b], 1), KNOTS[:2], KNOTS[3:5], KNOTS[4:])[:, 1],
+    "solve": lambda a, b, c: torch.linalg.solve_triangular(
+        KNOTS[3:] + KNOTS[3:, None], torch.stack([a, b, c]), upper=True
+    ).sum(0),
+}
+
+
+def both(name, values):
+    y = torch.tensor(list(itertools.product(values, repeat=3)), dtype=torch.float64, requires_grad=True)
+
+    def function(t, y):
+        return FUNCTIONS[name](*y.unbind(1))[:, None].double().expand(-1, 3)
+
+    return y, from_graph(function, ZERO, y), function(ZERO, y)
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_values_and_gradients_at_ties_and_kinks_are_those_of_torch(name):
+    y, found, expected = both(name, FINITE)
+    assert_close(found, expected)
+    if expected.requires_grad:
+        gradients = (torch.autograd.grad(x.sum() + 0 * y.sum(), y)[0] for x in (found, expected))
+        torch.testing.assert_close(*gradients, equal_nan=True)
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_infinities_and_nan_come_out_as_in_torch_or_fail_a_check(name):
+    if name in ("remainder", "rounded division", "integers"):
+        with pytest.raises(CheckFailed):
+            both(name, [1, math.inf])
+    else:
+        torch.testing.assert_close(*both(name, [-math.inf, -1, 0, 2, math.inf, math.nan])[1:], equal_nan=True)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda y: torch.addcdiv(y, 2, y, y + 9),
+        lambda y: torch.addmm(y, y, KNOTS[:3].diag(), alpha=2),
+        lambda y: torch.linalg.diagonal(y[:, :, None] * y[:, None] ** 2),
+        lambda y: torch.linalg.norm(y[:, :, None] - y[:, None] ** 2, 2, (1, 2))[:, None] * y,
+        lambda y: 2 ** y.long().abs() * y,
+        lambda y: y.half().double(),
+        lambda y: y.to(torch.uint8) * y,
+        lambda y: F.embedding((y > 0).long(), KNOTS[:, None], padding_idx=0)[..., 0],
+        lambda y: y.var(1, correction=0.5, keepdim=True) * y,
+        lambda y: torch.ops.aten.elu(y, 1, 2, 3),
+        lambda y: y.clone().index_put_((torch.arange(len(y)), y.argmax(1)), ZERO, accumulate=True),
+    ],
+)
+@pytest.mark.parametrize("members", [1, 3, 5])
+def test_other_spellings_are_right_or_refused(f, members):
+    y = 3 * torch.randn(members, 3, dtype=torch.float64)
+    try:
+        found = from_graph(lambda t, y: f(y), ZERO, y)
+    except Unfusable as refusal:
+        assert "recording it raised" not in str(refusal)
+    else:
+        assert_close(found, f(y))
+
+
+def rising(f, backend):
+    """y passes 1, 2, 3 and so on, while a second component sums f(y)."""
+    sde = sdesolve.SDE(lambda t, y: torch.stack([torch.ones_like(y[:, 0]), f(y[:, 0])], 1), lambda t, y: 0)
+    y0 = torch.tensor([[0.6, 0]] * 36 + [[0.9, 0]], device=device_of(backend))
+    return sde, y0, {"method": "euler", "dt": 0.25, "backend": backend, "tier": "trajectory"}
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_an_index_out_of_range_raises_as_in_torch_however_far_it_is(backend):
+    table = torch.rand(4, device=device_of(backend), requires_grad=True)
+    for scale in (1, 1e6):
+        sde, y0, options = rising(
+            lambda x, scale=scale: table[-x.long() * torch.where(x > 4, scale, 1).long()], backend
+        )
+        assert_like_torch(sde, y0, [0, 3], [table], **options)
+        if not y0.is_cuda:  # where torch's own error ends the process
+            with pytest.raises(IndexError, match="out of bounds"):
+                sdesolve.sdeint(sde, y0, [0, 4.5], **options)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_distribution_raises_its_own_error_on_the_step_where_its_argument_turns_bad(backend):
+    sde, y0, options = rising(lambda x: distributions.Normal(x, 3 - x).log_prob(x * 0), backend)
+    assert_like_torch(sde, y0, [0, 2], **options)
+    with pytest.raises(ValueError, match="Expected parameter scale"):
+        sdesolve.sdeint(sde, y0, [0, 2.5], **options)
+
+
+def test_a_branch_or_an_integer_that_the_kernel_cannot_follow_is_left_to_torch():
+    for f in (lambda x: x if (x < 2).all() else -x, lambda x: ((x.long() * 5_000_001 + 1) % 2).to(x)):
+        sde, y0, options = rising(f, "numba")
+        assert_like_torch(sde, y0, [0, 6], **options)
+
+
+def test_every_obstacle_is_found_at_once():
+    with pytest.raises(Unfusable, match="sort") as refusal:
+        obstacles(lambda t, y: y.sort(1).values.sin() - y.mean(0) + y.lgamma())
+    assert [reason.split()[0] for _, reason in refusal.value.obstacles] == ["sort", "it", "lgamma"]
+
+
+def obstacles(f):
+    y = torch.rand(5, 3)
+    tape = record(lambda t, y: (f(t, y),), (ZERO.float(), y), snapshot_for_trial([f], y.device)).tape
+    translate(Context(5, "f32", True), tape, y.shape, [True])
