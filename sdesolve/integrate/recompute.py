@@ -20,7 +20,7 @@ from sdekernels import agree
 from ..checks import transformed
 from ..tracing.purity import Snapshot, same_values
 
-_ADVICE = "Leave its tensors as they are until the backward pass, or use sdeint, which keeps the whole graph."
+_ADVICE = "Leave its tensors alone until the backward pass, or use sdeint, which keeps the whole graph."
 
 
 class _Slot:
@@ -108,11 +108,16 @@ class _Stretch:
                 stack.enter_context(torch.autocast(*mode))
             with torch.enable_grad(), saved_tensors_hooks(refill, lambda x: x):
                 end = self._function(*state)[0].detach()
+        if next(slots, None) is not None or not self._ends_alike(end, saved[0]):
+            cause = self._snapshot.opaque or "it has changed since the solve"
+            raise RuntimeError(f"The adjoint cannot repeat the SDE's steps, because {cause}. {_ADVICE}")
+
+    def _ends_alike(self, end: Tensor, start: Tensor) -> bool:
+        """Some kernels of a GPU round differently each time, which is allowed if there is no other cause in sight."""
         assert self._end is not None
-        # Some kernels of a GPU round differently each time.
-        same = same_values(end, self._end) or (not self._snapshot.stale_tensors() and agree(end, self._end, saved[0]))
-        if not same or next(slots, None) is not None:
-            raise RuntimeError(f"The SDE has changed since the solve, so the adjoint cannot repeat it. {_ADVICE}")
+        if same_values(end, self._end):
+            return True
+        return not self._snapshot.opaque and not self._snapshot.stale_tensors() and agree(end, self._end, start)
 
 
 class Recomputer:
@@ -134,7 +139,8 @@ class Recomputer:
             self._snapshot = Snapshot(self._roots)
             self._snapshot.keep_torch_state(state[0].device)
             self._snapshot.keep_sums()
-        if not (self._snapshot.lasting or self._snapshot.opaque):
+        # TorchScript rewrites itself as it runs, and then saves other tensors.
+        if not (self._snapshot.lasting or self._snapshot.objects("TorchScript function")):
             try:
                 return _Stretch(function, state, self._snapshot).run(state)
             except RuntimeError as error:

@@ -43,6 +43,7 @@ _LONG = 4096
 """Containers and arrays with more items than this are left for last."""
 
 _LIBRARIES = {*sys.stdlib_module_names, "numpy", "numba", "torch", "triton", "sdesolve", "sdekernels"}
+_LIBRARIES |= {"pandas", "xarray", "cftime", "scipy", "matplotlib", "tqdm"}
 
 _MACHINERY = ("torch._", "triton.", "numba.", "logging", "_thread", "threading", "abc", "_abc", "typing")
 """Modules whose objects change as they work, without changing any result."""
@@ -117,8 +118,9 @@ class _Lookups(NamedTuple):
 
 
 @functools.cache
-def in_library(module: str | None) -> bool:
-    return (module or "").partition(".")[0] in _LIBRARIES
+def in_library(module: object) -> bool:
+    """Whether a module, given by name, is a library's. Some compiled classes have no such name."""
+    return not isinstance(module, str | None) or (module or "").partition(".")[0] in _LIBRARIES
 
 
 @functools.lru_cache(4096)

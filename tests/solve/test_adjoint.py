@@ -11,7 +11,9 @@ from tests.solve.test_purity import IMPURITIES, next_draws, seed_all, solved
 from tests.support import assert_close
 
 WAYS = pytest.mark.parametrize(
-    "way", [{}, {"backend": "torch"}, {"tier": "step"}, {"adaptive": True}, {"adaptive": "member", "rtol": 1e-2}], ids=str
+    "way",
+    [{}, {"backend": "torch"}, {"tier": "step"}, {"adaptive": True}, {"adaptive": "member", "rtol": 1e-2}],
+    ids=str,
 )
 Y0 = torch.linspace(0.5, 1.5, 6, dtype=torch.float64).view(3, 2)
 
@@ -171,3 +173,10 @@ def test_a_module_may_skip_its_initialiser(solver):
     for dt in (0.1, 0.01):
         found = solver(Bare(), Y0, [0, 1], dt=dt, seed=0)
         assert_close(found, sdeint(SDE(Bare().f, Bare().g), Y0, [0, 1], dt=dt, seed=0))
+
+
+def test_fresh_entropy_that_cannot_be_drawn_again_is_an_error():
+    y0 = Y0.clone().requires_grad_()
+    y = solved(lambda t, y: y * np.random.default_rng().random(), lambda t, y: 0.1, y0, solver=sdeint_adjoint)
+    with pytest.raises(RuntimeError, match="source of entropy"):
+        y.sum().backward()
