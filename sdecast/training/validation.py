@@ -54,7 +54,7 @@ class Validation:
         weights = torch.from_numpy(dynamics.blueprint.weights())
         return [
             [ensemble_terms(ahead[row], truth[n], weights) for ahead, n in zip(forecasts, intervals, strict=True)]
-            for row, truth in enumerate(sample.fields)
+            for row, truth in enumerate(dynamics.normaliser.filled(sample.fields))
         ]
 
 
