@@ -177,6 +177,6 @@ def test_a_module_may_skip_its_initialiser(solver):
 
 def test_fresh_entropy_that_cannot_be_drawn_again_is_an_error():
     y0 = Y0.clone().requires_grad_()
-    y = solved(lambda t, y: y * np.random.default_rng().random(), lambda t, y: 0.1, y0, solver=sdeint_adjoint)
+    y = solved(lambda t, y: (y * np.random.default_rng().random()).sin(), lambda t, y: 0.1, y0, solver=sdeint_adjoint)
     with pytest.raises(RuntimeError, match="source of entropy"):
         y.sum().backward()
