@@ -2,7 +2,7 @@
 
 from . import fields, matching, settings, types
 from .equations.calculus import to_ito, to_stratonovich
-from .equations.sde import SDE, BaseSDE, SDEIto, SDEStratonovich
+from .equations.sde import SDE, BaseSDE, Jumps, SDEIto, SDEStratonovich
 from .noise.derived import BrownianPath, BrownianTree, ReverseBrownian, brownian_interval_like
 from .noise.interval import BaseBrownian, BrownianInterval
 from .noise.paths import wiener_paths
@@ -17,6 +17,7 @@ __all__ = [
     "BrownianInterval",
     "BrownianPath",
     "BrownianTree",
+    "Jumps",
     "ReverseBrownian",
     "SDEIto",
     "SDEStratonovich",

@@ -14,13 +14,18 @@ from .integrate.driver import advances
 from .integrate.problem import Problem
 from .integrate.request import Request
 from .integrate.results import Results
-from .integrate.sources import source_for
+from .integrate.sources import Source, source_for
+from .integrate.tier import Tier
 from .noise.seeds import Seed
 from .tiers.choice import Explanation, choose, parameters_of
 from .tracing.purity import same_values
 
 _SAVE_CHUNK = 1 << 22
 """State numbers held at a time while `save` reduces them."""
+
+
+def _chooser(source: Source) -> Callable[[Problem], Tier]:
+    return lambda problem: choose(problem, source)[0]
 
 
 def _run(request: Request, low_memory: bool) -> Any:
@@ -36,7 +41,7 @@ def _run(request: Request, low_memory: bool) -> Any:
     source = source_for(problem)
     tier, _ = choose(problem, source)
     low_memory = low_memory and torch.is_grad_enabled()
-    return Results(problem).collect(advances(problem, source, lambda: tier, most_outputs, low_memory))
+    return Results(problem).collect(advances(problem, source, lambda: tier, _chooser(source), most_outputs, low_memory))
 
 
 class _Tied(torch.autograd.Function):
@@ -76,6 +81,8 @@ def sdeint(
     save: Callable[[Tensor, Tensor], Any] | None = None,
     on_nonfinite: str = "warn",
     progress: bool = False,
+    stop: Callable[[Tensor, Tensor], Any] | None = None,
+    antithetic: bool = False,
 ) -> Any:
     """Solve dy = f(t, y) dt + g(t, y) dW from `y0` at `ts[0]`. Returns the states at `ts`: shape (T, *y0.shape).
 
@@ -91,6 +98,7 @@ def sdeint(
         adaptive: True keeps every member within `rtol` and `atol` by one step size, and "member" by one for each.
         rtol, atol, dt_min: The tolerances and the smallest step of an adaptive solve.
         options: {"grad_free": True} makes Milstein's scheme use differences of g.
+            {"stages": n} fixes the stages of "skrock", which otherwise finds them.
         names: Other names for the SDE's methods, such as {"drift": "mu"}.
         logqp: Also return the KL divergence from the SDE with drift `sde.h` over each interval: (T - 1, members).
         extra: Also return a state that a later solve resumes from, as its `extra_solver_state`.
@@ -101,6 +109,9 @@ def sdeint(
         save: A function of (t, y) whose results (tensors, or tuples or dicts of them) are returned in place of states.
         on_nonfinite: "warn", "raise" or "ignore", if the solution holds NaN or infinity.
         progress: Show a progress bar.
+        stop: A function of (t, y) with one number for each member, which stops and keeps its state where that first
+            falls to 0. The result is then (states, when), with each member's time of stopping, or infinity.
+        antithetic: Give members 2k and 2k + 1 opposite noise.
     """
     return _run(Request(**locals()), low_memory=False)
 
@@ -157,7 +168,9 @@ def trajectory(sde: Any, y0: Tensor, ts: Times, *args: Any, **keywords: Any) -> 
 
     def states() -> Iterator[tuple[Tensor, Any]]:
         nonlocal tier, explanation
-        outputs = Results(problem).each(advances(problem, source, lambda: tier, most_outputs=1, lazy=True))
+        outputs = Results(problem).each(
+            advances(problem, source, lambda: tier, _chooser(source), most_outputs=1, lazy=True)
+        )
         for left, (t, y) in zip(reversed(range(len(problem.ts))), outputs, strict=True):
             if not left:
                 yield t, y
@@ -187,7 +200,7 @@ def _unedited(t: Tensor, y: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
 def explain(sde: Any, y0: Tensor, ts: Times, *args: Any, **keywords: Any) -> Explanation:
     """How `sdeint` would run with these arguments: the tier, the back end, the scheme and why."""
     request = Request(sde, y0, ts, *args, **keywords)
-    if request.seed is None and request.bm is None:  # asking must not move torch's generator
+    if request.seed is None and request.uses_seed:  # asking must not move torch's generator
         request = dataclasses.replace(request, seed=0)
     problem = Problem(request, locate=True)
     return choose(problem, source_for(problem))[1]

@@ -27,6 +27,12 @@ def assert_close(found, expected, ulps=200):
     torch.testing.assert_close(found, expected, rtol=0, atol=tolerance, equal_nan=True, check_device=False)
 
 
+def assert_mean(samples, expected):
+    """Within four standard errors."""
+    samples = samples.detach().double().flatten()
+    assert float(samples.mean()) == pytest.approx(expected, abs=4 * float(samples.std()) / len(samples) ** 0.5)
+
+
 def values_and_gradients(sde, y0, ts, inputs, solver=sdesolve.sdeint, **options):
     ys = solver(sde, y0, ts, **options)
     weights = torch.arange(ys.numel(), dtype=ys.dtype, device=ys.device).view(ys.shape).cos()

@@ -3,7 +3,7 @@
 This module is all that sdesolve imports. A compiler is loaded only when its first kernel is needed.
 """
 
-from .ir.derivatives import jvp, mark, reads, unmarked, vjp
+from .ir.derivatives import gradient, jvp, mark, reads, unmarked, vjp
 from .ir.evaluate import CheckFailed, evaluator
 from .ir.functions import FUNCTIONS, call, sqrt
 from .ir.graph import (
@@ -81,6 +81,7 @@ __all__ = [
     "fma",
     "gather",
     "gating",
+    "gradient",
     "gradient_inputs",
     "iota",
     "jump_streams",

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..tracing.dependence import Dependence
 from .coefficients import Coefficients
-from .sde import BaseSDE
+from .sde import BaseSDE, jumps_of
 from .structure import Trials
 
 
@@ -26,6 +26,7 @@ class Converted(BaseSDE):
         self.base = sde
         self.additive = coefficients.additive
         self.noise_operator = coefficients.operator
+        self.after_step, self.jumps = coefficients.methods.get("after_step"), jumps_of(sde)
         if self.noise_operator is not None and not self.additive:
             raise ValueError("An SDE with a noise_operator can only change calculus if it declares additive=True.")
         self._sde = coefficients

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from ..checks import check_choice
 from ..noise.area import foster_area
-from .derivatives import along, jacobian_diagonal
-from .sde import NOISE_TYPES, SDE_TYPES
+from .derivatives import along, jacobian_diagonal, pull_back, recording, watched
+from .sde import NOISE_TYPES, SDE_TYPES, jumps_of
 from .slopes import is_diagonal_at
 from .time import wide_time
 
@@ -47,6 +47,14 @@ def _methods(sde: Any, names: Mapping[str, str] | None) -> dict[str, Callable[..
     return {name: method for name, method in found.items() if name in renamed or not renamed & _PARTS.get(name, set())}
 
 
+def _around_steps(sde: Any, stop: Callable[..., Any] | None) -> dict[str, Callable[..., Any]]:
+    """The functions that act at the end of a step, where there are any."""
+    found = {"after_step": getattr(sde, "after_step", None), "stop": stop}
+    if jumps := jumps_of(sde):
+        found |= {"rate": jumps.rate_at, "size": jumps.size}
+    return {name: function for name, function in found.items() if callable(function)}
+
+
 def _broadcasts(shape: tuple[int, ...], target: tuple[int, ...]) -> bool:
     return len(shape) <= len(target) and all(a in (1, b) for a, b in zip(shape[::-1], target[::-1], strict=False))
 
@@ -72,6 +80,7 @@ class Coefficients:
         names: Mapping[str, str] | None = None,
         dtype: torch.dtype = torch.float32,
         backwards: bool = False,
+        stop: Callable[..., Any] | None = None,
     ) -> None:
         for attribute, choices in (("noise_type", NOISE_TYPES), ("sde_type", SDE_TYPES)):
             if not hasattr(sde, attribute):
@@ -87,6 +96,7 @@ class Coefficients:
             raise ValueError("The SDE has no drift: define f(t, y), or f_and_g(t, y).")
         if self.provides <= {"f", "h"}:
             raise ValueError("The SDE has no diffusion: define g(t, y), or f_and_g(t, y).")
+        self.methods |= _around_steps(sde, stop)
         self.elementwise = False
         """Whether the derivative of a diagonal g may be taken as if g_i depended on y_i alone."""
         self._narrow = dtype if dtype.itemsize < 4 else None
@@ -117,7 +127,7 @@ class Coefficients:
             t = -t
         if t.dtype != y.dtype and t.itemsize > y.dtype.to_real().itemsize:
             t = wide_time(t)
-        if v and self.noise_type == "scalar":
+        if v and self.noise_type == "scalar" and name != "size":
             v = (v[0].reshape(len(y), 1),)
         values = method(t, *(x.to(self._narrow) for x in (y, *v))) if self._narrow else method(t, y, *v)
         if "_and_" not in name:
@@ -134,14 +144,18 @@ class Coefficients:
 
     def _checked(self, name: str, value: Any, y: Tensor) -> Tensor:
         """One result, in the form that the schemes take."""
+        if name in ("stop", "rate"):
+            return _per_member(name, value, y)
         if type(value) is not Tensor or value.dtype != y.dtype or value.device != y.device:
             value = _like_state(name, value, y)
         if name == "g":
             return self._checked_g(value, y.shape)
         shape = value.shape
-        if shape and shape != y.shape:
+        if name == "size" and _broadcasts(shape, y.shape):
+            return value
+        if (shape or name == "after_step") and shape != y.shape:
             raise ValueError(f"{name} returned shape {tuple(shape)}, but it needs y's shape, {tuple(y.shape)}.")
-        return -value if self._backwards and name != "g_prod" else value
+        return -value if self._backwards and name in ("f", "h") else value
 
     def _checked_g(self, value: Tensor, state: torch.Size) -> Tensor:
         shape = value.shape
@@ -187,6 +201,15 @@ class Coefficients:
             return g, along(self.g, t, y, g)
         return g, g * jacobian_diagonal(self.g, t, y)  # column j of a diagonal g has one entry
 
+    def _stop_slope(self, t: Tensor, y: Tensor) -> tuple[Tensor]:
+        """The gradient of the stopping function by y, as a constant."""
+        with recording():
+            y = watched(y.detach())
+            (value,) = self.call("stop", t, y)
+        with torch.no_grad():
+            slope = pull_back([value], y, [torch.ones_like(value)])
+            return (torch.zeros_like(y) if slope is None else slope,)
+
     def _area(self, dt: Tensor, y: Tensor, dW: Tensor, H: Tensor, normals: Tensor) -> tuple[Tensor]:
         dt = dt.view(-1, 1, 1) if isinstance(dt, Tensor) and dt.dim() else dt
         return (foster_area(dW, H, dt, normals.view(*dW.shape, -1)).flatten(1),)
@@ -202,10 +225,28 @@ class Coefficients:
 
 _DERIVED: dict[str, Callable[..., tuple[Tensor, ...]]] = {
     "g_dg": Coefficients.g_dg,
+    "stop_slope": Coefficients._stop_slope,
     "area": Coefficients._area,
     "bracket": Coefficients._bracket,
 }
 """What schemes call beside the SDE's own methods."""
+
+
+def _per_member(name: str, value: Any, y: Tensor) -> Tensor:
+    """One number, or one for each member with the state's axes."""
+    if name == "stop" and (isinstance(value, bool) or getattr(value, "dtype", None) == torch.bool):
+        raise TypeError(
+            "stop returned a condition, but it must return a number that falls to 0, such as 120 - y[:, 0]."
+        )
+    value = _like_state(name, value, y)
+    if not value.dim():
+        return value
+    if value.shape[0] not in (1, len(y)) or value.shape[1:].numel() != 1:
+        advice = "take the least of several with amin" if name == "stop" else "add several up, and let size choose"
+        raise ValueError(
+            f"{name} returned shape {tuple(value.shape)}, but it needs one number for each member: {advice}."
+        )
+    return value if value.dim() == y.dim() else value.reshape(len(value), *[1] * (y.dim() - 1))
 
 
 def _like_state(name: str, value: Any, y: Tensor) -> Tensor:

@@ -81,6 +81,12 @@ class Grid:
         """Events between checkpoints: the root of their number, which takes the least memory."""
         return math.isqrt(max(self.events - 1, 0)) + 1
 
+    def whole_step(self, step: int) -> Segment:
+        """The one event of a step that the solve goes on from."""
+        sides = int(np.searchsorted(self.side_steps, step, "right"))
+        event = min(step - self.first + sides, self.events - 1)
+        return Segment.between(self, event, event + 1)
+
     def segments(self, most_events: int, most_outputs: int) -> Iterator[Segment]:
         start = done = 0
         most_outputs = min(most_outputs, _MAX_SIDES) if len(self.side_steps) > _MAX_SIDES else most_outputs

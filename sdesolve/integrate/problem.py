@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -16,15 +17,18 @@ from ..equations.coefficients import Coefficients
 from ..equations.logqp import WithDivergence
 from ..equations.structure import Trials
 from ..noise.seeds import resolve
-from ..schemes import SCHEMES
+from ..schemes import SCHEMES, settling
 from ..schemes.equation import Equation
+from ..schemes.marks import Marks, called_by_marks
 from ..schemes.plan import called_functions
 from ..tracing.dependence import Dependence
 from ..tracing.tape import Recording
+from .combinations import refuse_combinations
 from .grid import grid_for
 from .method import choose_method
 from .request import Request
 from .resume import SolverState, resumed_grid
+from .stiffness import Stiffness
 from .tier import State
 
 _FAR_FROM_ZERO = 64
@@ -50,7 +54,12 @@ class Problem:
         if request.adaptive and self.method == "euler":
             self._avoid_adaptive_euler()
         self.scheme = SCHEMES[self.method]
+        self.stiffness = Stiffness(self.sde, self.t0, self.y0, request.dt) if request.finds_stages else None
         self.equation = self._equation()
+        if self.equation.settles:
+            self.scheme = settling(self.scheme)
+        self.marked = self.equation.stops or self.equation.jumps
+        """Whether members carry `Marks` after their state."""
         count = math.prod(self.noise_shape[1:])
         self.widths = (count, count, count * count)[: self.scheme.noise_parts(self.equation)]
         """How many numbers a member draws for each part of a step's noise."""
@@ -79,7 +88,7 @@ class Problem:
         if seed is None and isinstance(request.extra_solver_state, SolverState):
             seed = request.extra_solver_state.seed
         self.seeded = seed is not None
-        self.seed = resolve(seed, len(request.y0)) if request.bm is None else 0
+        self.seed = resolve(seed, len(request.y0)) if request.uses_seed else 0
 
     def _time_dtype(self, y: Tensor) -> torch.dtype:
         """float64 if the state or `ts` has it, or if the times are too far from zero for float32."""
@@ -103,12 +112,11 @@ class Problem:
         dtype = self._time_dtype(y)
         if isinstance(sde, Converted):
             sde = sde.for_solve(self._time(self.ts[0], y, dtype), request.y0)
+        self.sde = Coefficients(sde, names, request.y0.dtype, backwards and not request.logqp, request.stop)
+        refuse_combinations(request, self.sde, self.own_times, self.seed)
         if request.logqp:
-            sde = WithDivergence(Coefficients(sde, names, request.y0.dtype), y.shape)
-            self.sde = Coefficients(sde, None, y.dtype, backwards)
+            self.sde = Coefficients(WithDivergence(self.sde, y.shape), None, y.dtype, backwards)
             y = torch.nn.functional.pad(y.reshape(len(y), -1), (0, 1))
-        else:
-            self.sde = Coefficients(sde, names, request.y0.dtype, backwards)
         first, last = self.sign * self.ts[0], self.sign * self.ts[-1]
         self.y0 = y
         self.t0 = self._time(first, y, dtype)
@@ -158,21 +166,43 @@ class Problem:
             if not ito and not grad_free and (fault := self.trials.derivative_fault()):
                 raise ValueError(f"Milstein's scheme needs the derivative of g, but {fault}. Use method='euler_heun'.")
         given = request.bm is not None or bool(request.adaptive)
-        return Equation(sde.matrix, sde.additive, ito, sde.provides, given, grad_free)
+        return Equation(
+            sde.matrix,
+            sde.additive,
+            ito,
+            sde.provides,
+            given,
+            grad_free,
+            stages=self.stiffness.stages if self.stiffness else int(request.stages or 1),
+            scalar=sde.noise_type == "scalar",
+            settles="after_step" in sde.methods,
+            stops="stop" in sde.methods,
+            jumps="rate" in sde.methods,
+        )
+
+    def with_stages(self, stages: int) -> Problem:
+        """A copy, since the steps taken so far may be taken again for their gradient."""
+        changed = copy.copy(self)
+        changed.equation = self.equation._replace(stages=stages)
+        return changed
 
     def recordings(self) -> dict[str, Recording]:
         """One call of each function that a step calls. Raises `Unfusable`."""
         calls = called_functions(self.scheme, self.equation)
+        if self.marked:
+            calls = calls | called_by_marks(self.equation)
         return {name: self.trials.recording(name, self.argument_shapes(name, count)) for name, count in calls.items()}
 
     def argument_shapes(self, name: str, count: int) -> list[tuple[int, ...]]:
         """The shapes of a function's arguments after t and y."""
-        shapes = [self.noise_shape] * count
+        shapes = [tuple(self.y0.shape) if name == "size" else self.noise_shape] * count
         if name in ("area", "bracket"):
             shapes[-1] = len(self.y0), self.widths[2]
         return shapes
 
     def initial_state(self, y: Tensor, carried: Sequence[Tensor] | None) -> State:
+        if self.marked:
+            return y, *[y.new_zeros((len(y), *[1] * (y.dim() - 1)))] * len(Marks._fields)
         if not self.scheme.carries:
             return (y,)
         f, g, z = carried or (*self.sde.f_and_g(self.t0, y), y)

@@ -5,12 +5,15 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from numbers import Integral
 from typing import Any
 
 from torch import Tensor
 
 from ..checks import Times, check_choice, positive, transformed
+from ..equations.sde import jumps_of
 from ..noise.seeds import Seed, check_counter
+from ..schemes.stabilised import MOST_STAGES
 
 
 def bad_members(ys: Tensor) -> Tensor | None:
@@ -47,6 +50,8 @@ class Request:
     save: Callable[[Tensor, Tensor], Any] | None = None
     on_nonfinite: str = "warn"
     progress: bool = False
+    stop: Callable[[Tensor, Tensor], Any] | None = None
+    antithetic: bool = False
 
     def __post_init__(self) -> None:
         y0 = self.y0
@@ -65,12 +70,37 @@ class Request:
                     f"rtol and atol must be finite, not negative and not both zero: {self.rtol}, {self.atol}."
                 )
         for option in self.options or ():
-            check_choice("A key of options", option, ("grad_free",))
+            check_choice("A key of options", option, ("grad_free", "stages"))
+        if (stages := self.stages) is not None:
+            if self.method != "skrock":
+                raise ValueError(f"options['stages'] is for method='skrock', not {self.method!r}.")
+            if not isinstance(stages, Integral) or not 1 <= stages <= MOST_STAGES:
+                raise ValueError(f"options['stages'] must be a whole number from 1 to {MOST_STAGES}, not {stages!r}.")
+        if self.stop is not None and not callable(self.stop):
+            raise TypeError(f"stop must be a function of (t, y), not {type(self.stop).__name__}.")
+        check_choice("antithetic", self.antithetic, (False, True))
         check_counter(self.first_member, y0.shape[0], y0.shape[1:].numel())
         if self.on_nonfinite != "ignore" and (bad := bad_members(y0[None])) is not None:
             raise ValueError(f"y0 holds NaN or infinity in {self.listed(bad[0])}.")
-        if self.bm is not None and self.seed is not None:
+        if self.seed is not None and not self.uses_seed:
             raise ValueError("Give bm or seed, not both: a Brownian object has its own seed.")
+
+    @property
+    def has_jumps(self) -> bool:
+        return jumps_of(self.sde) is not None
+
+    @property
+    def uses_seed(self) -> bool:
+        """Beside a Brownian object, the seed still gives the chances of crossings and jumps."""
+        return self.bm is None or self.stop is not None or self.has_jumps
+
+    @property
+    def stages(self) -> Any:
+        return self.options.get("stages") if self.options else None
+
+    @property
+    def finds_stages(self) -> bool:
+        return self.method == "skrock" and self.stages is None
 
     def listed(self, members: Tensor) -> str:
         """A mask over the members, in words."""

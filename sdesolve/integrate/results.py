@@ -26,6 +26,7 @@ class Results:
         self._count = 0  # outputs so far
         self._totals: list[Tensor] = []  # the running divergence at each
         self._state: State = ()
+        self._when: Tensor | None = None
         self._reported = self.request.on_nonfinite == "ignore"
 
     def collect(self, advances: Iterable[Advance]) -> Any:
@@ -36,6 +37,9 @@ class Results:
         else:
             saved = [tree_map(_own_tensor, x) for _, x in self.each(advances)]
             ys = tree_map(lambda *values: torch.stack(values), *saved)
+        if request.stop is not None:
+            assert self._when is not None
+            return ys, self._when if self.problem.sign > 0 else torch.where(self._when.isinf(), self._when, -self._when)
         if not request.logqp and not request.extra:
             return ys
         results = [ys]
@@ -56,7 +60,7 @@ class Results:
 
     def _chunks(self, advances: Iterable[Advance]) -> Iterator[Outputs]:
         for advance in advances:
-            self._state = advance.state
+            self._state, self._when = advance.state, advance.when
             if len(advance.outputs):
                 yield advance.outputs
 
@@ -91,7 +95,7 @@ class Results:
         warnings.warn(message, RuntimeWarning, stacklevel=6)
 
     def _solver_state(self) -> tuple[Tensor, ...]:
-        problem, carried = self.problem, self._state[1:]
+        problem, carried = self.problem, self._state[1 : self.problem.scheme.states]
         if problem.ts.ndim > 1:
             return carried
         return SolverState.after(problem.grid, carried, problem.seed if problem.seeded else None, problem.start)

@@ -66,8 +66,8 @@ class Given:
     widths: Sequence[int]
     dtype: torch.dtype
     place: torch.device
+    keys: Keys  # for the chances of crossings and jumps
     mode = "given"
-    keys = Keys(0)
 
     def draw(self, segment: Segment, rows: np.ndarray) -> list[Tensor]:
         starts, ends = segment.bounds[:, rows]
@@ -105,19 +105,19 @@ Source = Counter | Given
 def source_for(problem: Problem) -> Source:
     request, widths, dtype = problem.request, problem.widths, problem.y0.dtype.to_real()
     members, device = len(problem.y0), problem.y0.device
+    backend, place = noise_place(device, problem.backend)
+    keys = make_keys(problem.seed, time_bits(problem.start), request.first_member, place, request.antithetic)
     if request.bm is None and not request.adaptive:
-        backend, place = noise_place(device, problem.backend)
-        keys = make_keys(problem.seed, time_bits(problem.start), request.first_member, place)
         mode = "mixed" if len(problem.grid.side_steps) else "drawn"
         return Counter(backend, keys, members, widths, dtype, place, mode)
     shapes = [(members, widths[0]), problem.noise_shape]
     if request.logqp and problem.sde.noise_type == "diagonal":  # the divergence has no noise
         shapes += [tuple(request.y0.shape), (members, widths[0] - 1)]
     if request.bm is None:
-        return Given(_tree(problem, shapes[0], dtype), shapes, widths, dtype, device)
+        return Given(_tree(problem, shapes[0], dtype), shapes, widths, dtype, device, keys)
     if problem.own_times and not hasattr(request.bm, "increments"):
         raise ValueError("For members with times of their own, bm must be a BrownianInterval or a BrownianTree.")
-    return Given(request.bm, shapes, widths, dtype, device)
+    return Given(request.bm, shapes, widths, dtype, device, keys)
 
 
 def own_seeds(problem: Problem) -> np.ndarray:

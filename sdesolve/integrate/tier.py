@@ -16,11 +16,15 @@ Outputs = Tensor | Sequence[Tensor]
 
 
 class Advance(NamedTuple):
-    """The time that a solve has reached, its state there, and the outputs on the way."""
+    """The time that a solve has reached, its state there, and the outputs on the way.
+
+    With stopping, `when` has each member's time of stopping so far, in the solver's time, or infinity.
+    """
 
     t: float
     state: State
     outputs: Outputs
+    when: Tensor | None = None
 
 
 class Tier(Protocol):

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from . import steps
-from .equation import Equation
+from .equation import Equation, Step, Value
+from .stabilised import skrock
 
 BOTH = ("ito", "stratonovich")
 
@@ -55,7 +57,18 @@ SCHEMES = {
     "log_ode": Scheme(steps.log_ode, ("stratonovich",), _ONE, parts=3),
     "shark": Scheme(steps.shark, BOTH, {"additive": 1.5}, parts=2),
     "rk4": Scheme(steps.rk4, BOTH, {"additive": 1.0}),
+    "skrock": Scheme(skrock, ("ito",), _HALF),
 }
+
+
+@functools.cache
+def settling(scheme: Scheme) -> Scheme:
+    """The scheme, followed by the SDE's `after_step`."""
+
+    def step(sde: Equation, s: Step, y: Value) -> steps.State:
+        return (sde.settled(s.t1, *scheme.step(sde, s, y)),)
+
+    return replace(scheme, step=step)
 
 
 def refusal(method: str, sde_type: str, kind: str, noise: str) -> str:

@@ -43,12 +43,21 @@ class Equation(NamedTuple):
     provides: frozenset[str]
     area_given: bool = False
     grad_free: bool = False
+    stages: int = 1  # of skrock
+    scalar: bool = False  # one Wiener process drives all components
+    settles: bool = False  # there is an after_step
+    stops: bool = False
+    jumps: bool = False
     call: Callable[..., Sequence[Value]] = _unbound
     matvec: Callable[[Value, Value], Value] = _unbound
 
     def on(self, call: Callable[..., Sequence[Value]], matvec: Callable[[Value, Value], Value]) -> Equation:
         """The equation on tensors, or on graph nodes."""
         return self._replace(call=call, matvec=matvec)
+
+    def settled(self, t: Value, y: Value) -> Value:
+        """The state to go on from."""
+        return self.call("after_step", t, y)[0] if self.settles else y
 
     def prod(self, g: Value, v: Value) -> Value:
         return self.matvec(g, v) if self.matrix else g * v

@@ -18,6 +18,7 @@ from ..integrate.recompute import Recomputer
 from ..integrate.sources import Source
 from ..integrate.tier import State
 from ..schemes.equation import Step
+from .marked import MarkedSteps
 
 Noise = Sequence[Tensor]
 Caller = Callable[..., Sequence[Tensor]]
@@ -66,6 +67,8 @@ class TorchStep:
     def _run(self, segment: Segment, *state: Tensor) -> tuple[Tensor, ...]:
         """The state after a segment, followed by its outputs."""
         step = self._stepper(segment)
+        if self.problem.marked:
+            step = MarkedSteps(self.problem, self.source.keys, segment, step, self._columns(segment))
         call = plain = self.problem.sde.call
         outputs = []
         for row, (output, kept) in enumerate(zip(segment.slots.tolist(), segment.kept.tolist(), strict=True)):

@@ -41,6 +41,7 @@ from ..tracing.rules.reductions import total
 from ..tracing.symbols import Symbol, Unfusable
 from ..tracing.trace import moved
 from ..tracing.translate import pack
+from .marked import marked_graphs
 from .torch import TorchStep
 
 MAX_STATE, MAX_NODES = 128, 6000
@@ -75,11 +76,17 @@ def _fused(
     state = [slot("state", sum(widths[:n]), dtype, width) for n, width in enumerate(widths)]
     normals = [slot(f"noise{k}", 0, dtype, width) for k, width in enumerate(noise)]
     step = Step([slot("clock", j, dtype) for j in range(len(CLOCK))], normals)
-    results = scheme.step(equation.on(call, matvec), step, *state)
+    sde = equation.on(call, matvec)
+    results = scheme.step(sde, step, *state)
     result = concat([widen(x, width) for x, width in zip(results, widths, strict=True)])
+    jump = running = None
+    if sde.stops or sde.jumps:
+        result, jump, running = marked_graphs(sde, step, state[0], result)
     if len(ordered([result])) > MAX_NODES:
         raise Unfusable(f"its step has more than {MAX_NODES} operations")
-    return _trajectory(result, size, noise, sum(x.width for x in context.inputs["own"].values())), {}
+    return _trajectory(
+        result, size, noise, sum(x.width for x in context.inputs["own"].values()), jump=jump, running=running
+    ), {}
 
 
 class FusedTrajectory:

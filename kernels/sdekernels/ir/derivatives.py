@@ -132,6 +132,11 @@ def unmarked(roots: Sequence[Node]) -> list[Node]:
     return rewrite(roots, {}, lambda node: node.args[0] if node.op == "mark" else node)
 
 
+def gradient(output: Node, argument: Node) -> Node:
+    """The derivative of an `output` of width one by the slot `argument`."""
+    return cotangent_of(argument, vjp([output], [const(1, output.dtype)], named(argument.attr[0])).leaves)
+
+
 def jvp(output: Node, argument: Node, tangent: Node) -> Node:
     """The derivative of `output` along `tangent` of a marked `argument`: the transpose of the linear pullback."""
     dual = slot("dual", 0, output.dtype, output.width)

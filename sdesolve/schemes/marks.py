@@ -1,0 +1,152 @@
+"""Stopping and jumps: what follows a scheme's step, and the marks that each member carries for it.
+
+Like a scheme's step, these functions are the definition, the torch tier and the source of the fused trajectory.
+After `close_step`, `jump` runs for as long as any member has one `pending`.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from sdekernels import MOST_JUMPS
+
+from .equation import Equation, Step, Value
+from .values import detached, log, log1p, stop_slope, total, vecmat, where
+
+MOST_EXPECTED_JUMPS = MOST_JUMPS // 2
+"""The limit on rate times dt."""
+
+NEGATIVE_RATE, NAN_RATE, TOO_MANY_JUMPS = 1, 2, 3
+
+
+class Marks(NamedTuple):
+    """One number of each for each member. All start at 0."""
+
+    stopped: Value
+    """1 once the member has stopped."""
+    steps: Value
+    """How many steps it has run for, with a fraction for the one in which it stopped."""
+    remaining: Value
+    """The time from its next jump to the end of the step, or 0 if there is none."""
+    fault: Value
+    """What was wrong with its rate, or 0."""
+    witness: Value
+    """A randomly weighted sum of all that its stops and jumps were decided by.
+
+    A gradient of the paths leaves out how those decisions change. It is unbiased if and only if this has none.
+    """
+
+    @property
+    def running(self) -> Value:
+        return self.stopped.eq(0)
+
+    @property
+    def pending(self) -> Value:
+        return self.remaining > 0
+
+
+class Chances(NamedTuple):
+    """Uniform numbers in (0, 1], for each member."""
+
+    jump: Value
+    crossing: Value
+
+
+def called_by_marks(sde: Equation) -> dict[str, int]:
+    """The user's functions that are called here, each with its number of arguments after t and y."""
+    calls = {"rate": 0, "size": 1} if sde.jumps else {}
+    if sde.stops:
+        calls |= {"stop": 0, "g" if "g" in sde.provides else "f_and_g": 0}
+    return calls
+
+
+def close_step(
+    sde: Equation, s: Step, y0: Value, y1: Value, marks: Marks, u: Chances, kept: Value
+) -> tuple[Value, Marks]:
+    """After the scheme's step from y0 to y1: stop those who crossed on the way, and time the others' first jump.
+
+    In a side step, `kept` is false. Its output is not to show a stop that the whole step may not make, so a member
+    that crosses in it keeps the state from before.
+    """
+    if sde.stops:
+        y1, marks = _stop_on_the_way(sde, s, y0, y1, marks, u.crossing, kept)
+    if sde.jumps:
+        marks = marks._replace(fault=where(marks.pending, TOO_MANY_JUMPS, marks.fault))  # left over from the last step
+        marks = _time_next_jump(sde, s, y1, marks, marks.running, s.dt, u.jump)
+    return y1, marks
+
+
+def _stop_on_the_way(
+    sde: Equation, s: Step, y0: Value, y1: Value, marks: Marks, u: Value, kept: Value
+) -> tuple[Value, Marks]:
+    """Within a step, the stopping function c is a Brownian bridge with variance v = |g^T grad c|^2 a unit of time.
+
+    From c0 > 0 to c1 > 0, it touches zero with probability exp(-2 c0 c1 / (v dt)) (Gobet, 2000). A member that stops
+    is put at the mean of the state's bridge, given that c is 0 at a fraction c0 / (c0 + |c1|) of the step.
+    """
+    (c0,) = sde.call("stop", s.t, y0)
+    (c1,) = sde.call("stop", s.t1, y1)
+    g, slope = sde.g(s.t, y0), stop_slope(sde, s.t, y0)
+    loadings = _transposed(sde, g, slope)
+    variance = total(loadings * loadings, y0)
+    touched = log(u) * variance * s.dt < c0 * c1 * -2
+    crossed = marks.running & ((c0 <= 0) | (c1 <= 0) | touched)
+
+    # Members that do not cross get harmless numbers here, which keeps NaN out of their gradients.
+    timed = crossed & (c0 > 0)
+    before, after = where(timed, c0, 1), where(timed, c1, 1)
+    fraction = where(timed, 1 / (1 + abs(after) / before), 0)
+    gap = fraction * (after + abs(after))  # c on the straight line, which is 0 if the step ended beyond the boundary
+    shift = sde.prod(g, loadings) * (gap / where(variance > 0, variance, 1))
+    hit = sde.settled(s.t1, y0 + (y1 - y0) * fraction - shift)
+
+    decided_by_chance = marks.running
+    if not sde.jumps:  # with no noise either, the stop is an ODE's event, which has a gradient
+        decided_by_chance = decided_by_chance & (total(abs(g if sde.matrix else g + slope * 0), y0) > 0)
+    y = where(marks.running & ~crossed, y1, where(timed & kept, hit, y0))
+    return y, marks._replace(
+        stopped=where(crossed, 1, marks.stopped),
+        steps=where(marks.running, marks.steps + where(crossed, fraction, 1), marks.steps),
+        witness=marks.witness + where(decided_by_chance, c1 * u, 0),
+    )
+
+
+def _transposed(sde: Equation, g: Value, slope: Value) -> Value:
+    """g^T slope: how far each Wiener process moves c."""
+    if sde.matrix:
+        return vecmat(slope, g)
+    return total(g * slope, slope) if sde.scalar else g * slope
+
+
+def _time_next_jump(sde: Equation, s: Step, y: Value, marks: Marks, active: Value, time_left: Value, u: Value) -> Marks:
+    """The wait is exponential, at the rate of the present state. So a rate that a jump changes is followed exactly."""
+    (rate,) = sde.call("rate", s.at(0.5), y)
+    witness = marks.witness + where(active, rate * u, 0)
+    rate = detached(rate)
+
+    size = total(abs(y), y)
+    fault = where(active & (rate < 0), NEGATIVE_RATE, marks.fault)
+    fault = where(active & rate.ne(rate) & (size < float("inf")), NAN_RATE, fault)
+    fault = where(active & (rate * s.dt > MOST_EXPECTED_JUMPS), TOO_MANY_JUMPS, fault)
+
+    hazard = -log1p(-u)
+    due = active & fault.eq(0) & (hazard < rate * time_left)
+    remaining = detached(where(due, time_left - hazard / rate, 0))
+    return marks._replace(remaining=remaining, fault=fault, witness=witness)
+
+
+def jump(sde: Equation, s: Step, y: Value, marks: Marks, z: Value, u: Chances, kept: Value) -> tuple[Value, Marks]:
+    """One jump of each member that has one pending, with the normals z. A member that it stops stays where it lands."""
+    active = marks.pending
+    landed = sde.settled(s.t1, y + sde.call("size", s.at(0.5), y, z)[0])
+    if sde.stops:
+        (c,) = sde.call("stop", s.t1, landed)
+        crossed = active & (c <= 0)
+        landed = where(crossed & ~kept, y, landed)
+        marks = marks._replace(
+            stopped=where(crossed, 1, marks.stopped),
+            steps=marks.steps - where(crossed, marks.remaining / s.dt, 0),
+            witness=marks.witness + where(active, c * u.crossing, 0),
+        )
+    y = where(active, landed, y)
+    return y, _time_next_jump(sde, s, y, marks, active & marks.running, marks.remaining, u.jump)
