@@ -134,6 +134,7 @@ class Dynamics(Forecaster):
             self.interval_hours,
             delta=config.observation_noise,
             noise_operator=sde.noise_operator,
+            turning=False,
         )
 
     def calibration(self) -> dict[str, Tensor]:

@@ -131,3 +131,8 @@ def require_sound_graph(name: str, outputs: Sequence[Tensor], derivative: Tensor
                 f"{name} normalises by batch statistics (BatchNorm in training mode, or InstanceNorm inside "
                 "TorchScript), which cannot be differentiated member by member. Use GroupNorm or LayerNorm."
             )
+
+
+def leaves(tensor: Tensor) -> list[Tensor]:
+    """The tensors that a backward pass from `tensor` would give a gradient."""
+    return [node.variable for node in _nodes([tensor]) if hasattr(node, "variable")]

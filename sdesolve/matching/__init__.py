@@ -6,13 +6,30 @@ the path KL between the SDE that has those marginals and yours, from one time an
     posterior = matching.Bridge(corrections, x0, x1, t0, t1)
     matching.loss(sde, posterior).mean().backward()
 
+For noisy or partial observations, the posterior is a `Series` and the objective is `elbo`.
 Axis 0 of every state is the member, and each member has a time of its own.
 """
 
 from .affine import Affine
-from .bridge import Bridge, Polynomial
+from .bound import elbo, initial_kl
+from .bridge import Bridge
+from .corrections import Polynomial
 from .flow import Flow
-from .objective import loss, posterior_drift, score
+from .objective import loss, posterior_drift, posterior_sde, score
 from .posterior import Posterior
+from .series import Series
 
-__all__ = ["Affine", "Bridge", "Flow", "Polynomial", "Posterior", "loss", "posterior_drift", "score"]
+__all__ = [
+    "Affine",
+    "Bridge",
+    "Flow",
+    "Polynomial",
+    "Posterior",
+    "Series",
+    "elbo",
+    "initial_kl",
+    "loss",
+    "posterior_drift",
+    "posterior_sde",
+    "score",
+]

@@ -115,10 +115,13 @@ def test_a_g_that_ignores_the_state_is_called_once_and_never_differentiated(decl
     def g(t, y):
         events.append("forward")
         result = scale.exp()
-        result.register_hook(lambda grad: events.append("backward"))
+        if result.requires_grad:
+            result.register_hook(lambda grad: events.append("backward"))
         return result
 
-    matching.loss(make_sde(g=g, additive=declared), matching.Affine(mean_and_scale), eps=torch.randn(4, 3))
+    for _ in ("first use, with its checks", "second use"):
+        events.clear()
+        matching.loss(make_sde(g=g, additive=declared), matching.Affine(mean_and_scale), eps=torch.randn(4, 3))
     assert events == ["forward"]
 
 

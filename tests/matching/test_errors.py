@@ -34,7 +34,7 @@ def bridge(corrections=lambda x0, x1, a: (0.0, 1.0), x0=X, x1=-X, **keywords):
         ({"corrections": lambda x0, x1, a: (0.0, -1.0)}, "sigma is negative"),
         ({"corrections": matching.Polynomial(X, X[:, None])}, r"mean has shape \(4, 3\), but needs \(4, terms, 3\)"),
         ({"corrections": matching.Polynomial(X[:, None], HOLED[:, None])}, "log_scale is not finite"),
-        ({"corrections": matching.Polynomial(X[:, None], X[:, None] + 1e3)}, "log_scale"),
+        ({"corrections": matching.Polynomial(X[:, None], X[:, None] + 1e3), "delta": 0.1}, "log_scale"),
         ({"noise_operator": torch.neg}, r"\.inverse"),
     ],
 )
@@ -47,18 +47,24 @@ def test_a_bad_bridge_is_refused(keywords, message, make_sde):
     ("keywords", "message"),
     [
         ({"g": lambda t, y: torch.tensor([1.0, 0.0, 1.0])}, "g is singular: it has a zero entry"),
-        ({"g": lambda t, y: torch.ones(4, 3, 1), "noise_type": "scalar"}, "g is singular: scalar noise drives 3"),
-        ({"g": lambda t, y: torch.randn(4, 3, 2), "noise_type": "additive"}, "g is singular: additive noise drives"),
+        (
+            {"g": lambda t, y: torch.ones(4, 3, 1), "noise_type": "scalar"},
+            "g is singular: it drives 3 components with 1",
+        ),
+        (
+            {"g": lambda t, y: torch.randn(4, 3, 2), "noise_type": "additive"},
+            "g is singular: it drives 3 components with 2",
+        ),
         ({"g": lambda t, y: torch.randn(4, 3, 2) @ torch.randn(2, 3), "noise_type": "general"}, "rank is below 3"),
         ({"g": lambda t, y: torch.zeros(4, 3, 5), "noise_type": "general"}, "rank is below 3"),
         ({"g": lambda t, y: torch.ones(4, 3, 3)}, "diagonal noise needs"),
         ({"noise_type": "general"}, r"general noise needs \(4, 3, m\)"),
         ({"g": lambda t, y: HOLED}, "g is not finite for member 2"),
-        ({"g": lambda t, y: 1e-200}, "loss is not finite"),
+        ({"g": lambda t, y: 1e-200}, "is not finite"),
         ({"f": lambda t, y: HOLED}, r"drift f\(t, y\) is not finite for member 2"),
-        ({"f": lambda t, y: y[:, :1]}, r"drift f\(t, y\) has shape \(4, 1\)"),
-        ({"noise_type": "white"}, "noise_type is 'white'"),
-        ({"sde_type": None}, "sde_type is None"),
+        ({"f": lambda t, y: y[:, :1]}, r"f returned shape \(4, 1\)"),
+        ({"noise_type": "white"}, "noise_type must be one of"),
+        ({"sde_type": None}, "sde_type must be one of"),
     ],
 )
 def test_a_bad_sde_is_refused(keywords, message, make_sde):
@@ -136,6 +142,17 @@ def test_a_noise_operator_needs_diagonal_noise(make_sde, mixing):
         matching.loss(make_sde(noise_type="general", noise_operator=mixing), bridge(noise_operator=mixing))
 
 
-def test_a_white_bridge_under_correlated_noise_warns(make_sde, mixing):
-    with pytest.warns(UserWarning, match="noise_operator=sde.noise_operator"):
-        matching.loss(make_sde(noise_operator=mixing), bridge())
+@pytest.mark.parametrize("name", ["jumps", "after_step"])
+def test_an_sde_that_is_no_diffusion_is_refused(name, make_sde):
+    with pytest.raises(ValueError, match=name):
+        matching.loss(make_sde(**{name: lambda t, y: y}), bridge())
+
+
+def test_a_value_that_is_not_finite_is_a_floating_point_error(make_sde):
+    with pytest.raises(FloatingPointError):
+        matching.loss(make_sde(f=lambda t, y: HOLED), bridge())
+
+
+def test_a_large_flow_without_log_det_is_refused_with_advice(make_sde):
+    with pytest.raises(ValueError, match=r"up to 512 components.*inverse and log_det"):
+        matching.loss(make_sde(), matching.Flow(lambda eps, t: eps, like=torch.empty(2, 513)))

@@ -9,6 +9,7 @@ from torch.autograd.function import once_differentiable
 from torch.testing import assert_close
 
 from sdesolve import matching
+from sdesolve.equations.derivatives import with_rates
 
 LAYERS = {
     "LayerNorm": lambda: nn.LayerNorm([2, 8]),
@@ -69,10 +70,10 @@ def test_gradient_through_a_layer_matches_finite_differences(layer, place, make_
 
 
 @pytest.mark.parametrize("layer", LAYERS)
-def test_a_layer_computes_and_remembers_what_it_does_outside_matching(layer, make_sde):
+def test_a_layer_computes_and_remembers_what_it_does_outside_matching(layer):
     net, x, t = Net(LAYERS[layer]()), torch.randn(3, 2), torch.rand(3)
     twin = copy.deepcopy(net)
-    z, _ = matching.posterior_drift(make_sde(), matching.Affine(lambda t: (net(x, t), 1.0)), torch.zeros(3, 2), t)
+    (z,), _ = with_rates("net", lambda t: (net(x, t),), t)
     assert_close(z, twin(x, t))
     assert_close(net.state_dict(), twin.state_dict())
 

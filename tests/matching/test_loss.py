@@ -59,7 +59,7 @@ def test_affine_finds_the_states_shape_from_its_mean(make_sde):
 
 
 def test_weights_multiply_each_components_share(make_sde):
-    sde, bridge, eps = make_sde(g=lambda t, y: 0.5), random_bridge(), torch.randn(4, 2, 3)
+    sde, bridge, eps = make_sde(g=lambda t, y: 0.5), random_bridge(delta=0.05), torch.randn(4, 2, 3)
     weights = torch.tensor([[0.5], [1.5]])
     z, f = matching.posterior_drift(sde, bridge, eps, 0.3)
     expected = (weights * ((f + z) / 0.5) ** 2).sum((1, 2)) / 2

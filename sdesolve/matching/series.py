@@ -1,0 +1,293 @@
+"""A posterior over a whole series of noisy, partial and irregular observations."""
+
+from __future__ import annotations
+
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.distributions import Distribution, MultivariateNormal
+
+from ..checks import check_choice
+from ..equations.derivatives import pull_back, recording, unit_vectors, watched
+from ..equations.layers import PrimitiveLayers
+from .checks import NumericalError, broadcasts, require, require_finite, require_initial, require_layout, seen_entries
+from .correlation import WHITE
+from .posterior import Gaussian, Motion, Posterior
+from .prior import Prior
+from .root import Root
+from .sampling import Generators, draw
+from .smoother import (
+    Belief,
+    Evidence,
+    Linear,
+    Link,
+    Transition,
+    advance,
+    condition,
+    each,
+    messages,
+    path_kl,
+    retreat,
+    transition,
+)
+from .times import Times, require_within, series_times
+
+FULL_UP_TO = 32  # components, for covariance="auto". A full covariance costs their cube at every observation
+
+
+class Stretch(NamedTuple):
+    """All that the posterior between two neighbouring times depends on. Its leading axes are (member, block).
+
+    A full covariance is one block of d components, and a diagonal one is d blocks of one.
+    """
+
+    t0: Tensor
+    t1: Tensor
+    sde: Linear
+    before: Belief  # at t0, given the evidence up to there
+    step: Transition  # from t0 to t1
+    after: Evidence  # at t1, of the evidence from there on
+
+    def at(self, t: Tensor) -> tuple[Belief, Evidence]:
+        """The marginal at t, and the evidence there of all that comes later."""
+        steps = transition(self.sde, torch.stack([t[:, None] - self.t0, self.t1 - t[:, None]]).clamp_min(0))
+        since, until = each(lambda x: x[0], steps), each(lambda x: x[1], steps)
+        later = retreat(self.after, until)
+        return condition(advance(self.before, since), later), later
+
+
+def _cholesky(covariance: Tensor) -> Tensor:
+    root, failed = torch.linalg.cholesky_ex((covariance + covariance.mT) / 2)
+    repair = "The drift may be far too unstable for these gaps, or the evidence's scale far too small."
+    require(failed == 0, "The posterior's covariance is not positive definite", repair, NumericalError)
+    return root
+
+
+class _Stretches(Gaussian):
+    """Marginals from one stretch for each member. `_stretch` says which."""
+
+    def _stretch(self, t: Tensor) -> Stretch:
+        raise NotImplementedError
+
+    def _marginal(self, t: Tensor, like: Tensor) -> tuple[Tensor, Root]:
+        marginal, _ = self._stretch(t).at(t)
+        mean, root = marginal.mean.reshape(like.shape).to(like.dtype), _cholesky(marginal.covariance).to(like.dtype)
+        if root.shape[-1] == 1:
+            return mean, Root(root.reshape(like.shape), WHITE)
+        return mean, Root.of_matrix("The posterior's covariance", root[:, 0], like.shape[1:])
+
+    def _motion(self, eps: Tensor, t: Tensor) -> Motion:
+        # Under the linear SDE the posterior's drift is known. The velocity is that drift less its own score term.
+        stretch = self._stretch(t)
+        (A, b, D), (marginal, later) = stretch.sde, stretch.at(t)
+        root, noise = _cholesky(marginal.covariance), eps.to(b.dtype).reshape(b.shape)
+        z = marginal.mean + root @ noise
+        score = -torch.linalg.solve_triangular(root.mT, noise, upper=True)
+        pull = later.pull - later.precision @ z
+        steering = D @ pull
+        velocity = A @ z + b + steering - D @ score / 2
+        linear_integrand = pull * steering / 2
+        return Motion(*(part.reshape(eps.shape).to(eps.dtype) for part in (z, velocity, score, linear_integrand)))
+
+
+class _Pieces(_Stretches):
+    """Every stretch of every member, as one batch. Only how the SDE differs from the linear one is sampled."""
+
+    def __init__(self, stretches: Stretch, like: Tensor) -> None:
+        t0, t1 = stretches.t0[:, 0], stretches.t1[:, 0]
+        super().__init__(t0, torch.where(t1 > t0, t1, t0.nextafter(t0 + 1)), like)  # empty ones do not count
+        self._stretches = stretches
+
+    def _stretch(self, t: Tensor) -> Stretch:
+        return self._stretches
+
+    def _closed_form(self, weights: Tensor | None, generator: Generators) -> Tensor:
+        stretch = self._stretches
+        start = condition(stretch.before, retreat(stretch.after, stretch.step))
+        return path_kl(start, stretch.step, stretch.after).sum(1).to(self._template(None).dtype)
+
+    def _spread(self, uniform: Tensor) -> tuple[Tensor, Tensor]:
+        """Near a precise observation the integrand grows like 1 / (k^2 + a(1-a)), and so does this density.
+
+        1 / k^2 is the noise over the stretch, as a multiple of the variance of what comes after.
+        """
+        sde, after = self._stretches.sde, self._stretches.after
+        sharpness = (sde.D * after.precision.detach()).sum((2, 3)).amax(1) * (self.t1 - self.t0)
+        floor = 1 / (sharpness + 1e-3)
+        radius = (1 + 4 * floor).sqrt()
+        reach = (1 + radius).log() - (4 * floor).log() / 2  # atanh(1 / radius)
+        fraction = (1 + radius * torch.tanh(reach * (2 * uniform - 1))).clamp(0, 2) / 2
+        return fraction, 4 * reach / radius * (floor + fraction * (1 - fraction))
+
+
+class Series(_Stretches):
+    """The posterior of an SDE's path over a whole series, from Gaussian evidence at each member's own times.
+
+    The evidence at a time is `values ~ N(matrix @ z, scale^2)`. It is what that observation says by itself: an
+    encoder's output, or for a linear decoder the observation and its noise. The posterior is that of the SDE,
+    linearised between the times, given all the evidence. So it is smooth between observations and continuous at
+    them, and exact for a linear model. Gradients reach the evidence; those of the SDE come from `loss` or `elbo`.
+
+    Args:
+        sde: as for `loss`, with a state of shape (B, d).
+        initial: the law of the state at each member's first time, from torch.distributions.
+        times: (T,) or (B, T), never falling. NaN pads the end of a short series.
+        values: (B, T, n). NaN marks a missing component.
+        scale: positive. It broadcasts to `values`.
+        mask: booleans like `values`, or (B, T). False marks what is missing too.
+        matrix: (n, d). By default it is the identity.
+        covariance: "full", or "diagonal", which ignores how the components act on each other and costs far less
+            for a large state. "auto" is full up to 32 components.
+        sweeps: how many times to linearise, each time about the mean that was found before.
+
+    Attributes:
+        mean, variance: those of the state at each time, (B, T, d).
+    """
+
+    def __init__(
+        self,
+        sde: Any,
+        initial: Distribution,
+        times: Times,
+        values: Tensor,
+        scale: Tensor | float,
+        *,
+        mask: Tensor | None = None,
+        matrix: Tensor | None = None,
+        covariance: Literal["auto", "full", "diagonal"] = "auto",
+        sweeps: int = 1,
+    ) -> None:
+        require_layout("values", values)
+        check_choice("covariance", covariance, ("auto", "full", "diagonal"))
+        if values.ndim != 3:
+            raise ValueError(f"values has shape {tuple(values.shape)}, but needs (members, times, components).")
+        if matrix is not None and (matrix.ndim != 2 or len(matrix) != values.shape[2]):
+            raise ValueError(f"matrix has shape {tuple(matrix.shape)}, but needs ({values.shape[2]}, d).")
+        if not isinstance(sweeps, int) or sweeps < 1:
+            raise ValueError(f"sweeps must be a positive integer, not {sweeps!r}.")
+        self.times, present = series_times(times, len(values), values.device)
+        require(self.times[:, -1] > self.times[:, 0], "A series needs two different times")
+        like = values.new_zeros(len(values), values.shape[2] if matrix is None else matrix.shape[1])
+        super().__init__(self.times[:, 0], self.times[:, -1], like)
+        self._full = covariance == "full" or (covariance == "auto" and like.shape[1] <= FULL_UP_TO)
+
+        seen = seen_entries("values", values, mask, present)
+        evidence = self._evidence(values, scale, seen, matrix)
+        first = self._first_belief(initial, like)
+        prior = Prior(sde, self.t1 - self.t0, copies=self.times.shape[1] - 1)
+        with torch.no_grad():
+            guess = first.mean.reshape(like.shape).to(like.dtype).expand(self.times.shape[1], -1, -1)
+            for sweep in range(sweeps):
+                _, marginals = self._smoothed(self._linearised(prior, guess, with_drift=sweep > 0), first, evidence)
+                guess = marginals.mean.reshape(guess.shape).to(like.dtype)
+            linear = self._linearised(prior, guess, with_drift=True)
+        self._stretches, self._marginals = self._smoothed(linear, first, evidence)
+        variance = self._marginals.covariance.diagonal(dim1=-2, dim2=-1)
+        self.mean, self.variance = (self._by_member(x, like) for x in (self._marginals.mean, variance))
+
+    def _by_member(self, x: Tensor, like: Tensor) -> Tensor:
+        """One number for each time, member and component, as (B, T, d)."""
+        return x.reshape(-1, *like.shape).transpose(0, 1).to(like.dtype)
+
+    def _vector(self, x: Tensor) -> Tensor:
+        """(..., d) as blocks of columns, in the precision of the times."""
+        x = x.to(self.times.dtype)
+        return x[..., None, :, None] if self._full else x[..., None, None]
+
+    def _blocks(self, matrix: Tensor) -> Tensor:
+        """(..., d, d) as blocks."""
+        matrix = matrix.to(self.times.dtype)
+        return matrix[..., None, :, :] if self._full else self._vector(matrix.diagonal(dim1=-2, dim2=-1))
+
+    def _diagonal_blocks(self, diagonal: Tensor) -> Tensor:
+        return self._blocks(diagonal.diag_embed()) if self._full else self._vector(diagonal)
+
+    def _evidence(self, values: Tensor, scale: Tensor | float, seen: Tensor, matrix: Tensor | None) -> Evidence:
+        scale = torch.as_tensor(scale, dtype=self.times.dtype, device=values.device)
+        if not broadcasts(scale.shape, values.shape):
+            raise ValueError(f"scale has shape {tuple(scale.shape)}, which does not broadcast to that of values.")
+        scale = scale.expand_as(values).masked_fill(~seen, 1)
+        require((scale > 0) & scale.isfinite(), "scale is not positive and finite", error=NumericalError)
+        precision = (seen / scale.square()).transpose(0, 1)
+        pull = precision * values.masked_fill(~seen, 0).transpose(0, 1)
+        if matrix is None:
+            return Evidence(self._vector(pull), self._diagonal_blocks(precision))
+        if not self._full:
+            raise ValueError("matrix mixes the components, which needs covariance='full'. Or pass an encoder's output.")
+        matrix = matrix.to(pull)
+        return Evidence(self._vector(pull @ matrix), self._blocks(matrix.mT * precision[..., None, :] @ matrix))
+
+    @torch.no_grad()
+    def _first_belief(self, initial: Distribution, like: Tensor) -> Belief:
+        require_initial(initial, like)
+        mean = self._vector(initial.mean.expand_as(like))
+        if isinstance(initial, MultivariateNormal):
+            covariance = self._blocks(initial.covariance_matrix.expand(*like.shape, -1))
+        else:
+            covariance = self._diagonal_blocks(initial.variance.expand_as(like))
+        require_finite("The variance of initial", covariance)
+        return Belief(mean[None].to(like.device), covariance[None].to(like.device))
+
+    def _linearised(self, prior: Prior, guess: Tensor, with_drift: bool) -> Linear:
+        """The SDE at the middle of each stretch, given states at the times, (T, B, d). Or only its noise."""
+        t = ((self.times[:, :-1] + self.times[:, 1:]) / 2).mT.flatten()
+        z = ((guess[:-1] + guess[1:]) / 2).flatten(0, 1)
+        noise = prior.noise(prior.diffusion(t, z), z)
+        if self._full and noise.correlation is not WHITE:
+            G = noise.dense(z).to(t.dtype)
+            D = self._blocks(G @ G.mT)
+        else:
+            D = self._diagonal_blocks(Root(noise.scale.to(t.dtype), noise.correlation).variance(z))
+        A, b = torch.zeros_like(D), self._vector(torch.zeros_like(z))
+        if with_drift:
+            with recording(), PrimitiveLayers():
+                z = watched(z)
+                f = prior.drift(t, z)
+            require_finite("The drift f(t, y)", f)
+            A = self._jacobian(f, z)
+            b = self._vector(f) - A @ self._vector(z)
+        return each(lambda x: x.unflatten(0, (-1, len(self.times))), Linear(A, b, D))
+
+    def _jacobian(self, f: Tensor, z: Tensor) -> Tensor:
+        rows = []
+        for component, unit in enumerate(unit_vectors(z)):
+            row = pull_back([f], z, [unit.expand_as(z)])
+            row = torch.zeros_like(z) if row is None else row.nan_to_num(0, 0, 0)  # any slope gives a valid posterior
+            rows.append(row if self._full else row[:, component].clone())
+        return self._blocks(torch.stack(rows, 1)) if self._full else self._vector(torch.stack(rows, 1))
+
+    def _smoothed(self, sde: Linear, first: Belief, evidence: Evidence) -> tuple[Stretch, Belief]:
+        """The stretches, (T - 1, B, ...), and the marginals at the times, (T, B, ...)."""
+        times = self.times.mT[..., None]
+        own, last = each(lambda x: x[:-1], evidence), each(lambda x: x[-1:], evidence)
+        steps = transition(sde, times.diff(dim=0))
+        predicted, after = messages(Link(own, steps), first, last)
+        before = condition(predicted, own)
+        start = condition(each(lambda x: x[:1], before), retreat(*each(lambda x: x[:1], (after, steps))))
+        marginals = each(lambda head, tail: torch.cat([head, tail]), start, condition(advance(before, steps), after))
+        repair = "The drift may be far too unstable for these gaps."
+        require_finite("The posterior's mean", marginals.mean.transpose(0, 1), repair)
+        return Stretch(times[:-1], times[1:], sde, before, steps, after), marginals
+
+    def _stretch(self, t: Tensor) -> Stretch:
+        require_within(t, self.t0, self.t1)
+        starts = self.times[:, :-1].contiguous()
+        index = torch.searchsorted(starts, t.detach()[:, None].contiguous(), right=True)[:, 0] - 1
+        members = torch.arange(len(t), device=t.device)
+        return each(lambda x: x[index.clamp_min(0), members], self._stretches)
+
+    def _motion(self, eps: Tensor, t: Tensor) -> Motion:
+        return super()._motion(eps, t)._replace(known=None)
+
+    def _pieces(self) -> tuple[Posterior, Tensor]:
+        counted = self.times.diff(dim=1).mT > 0
+        like = self._template(None).repeat(len(counted), 1)
+        return _Pieces(each(lambda x: x.flatten(0, 1), self._stretches), like), counted
+
+    def _samples(self, times: Tensor, like: Tensor, generator: Generators) -> Tensor:
+        if not torch.equal(times, self.times):
+            return super()._samples(times, like, generator)
+        mean, covariance = each(lambda x: x.transpose(0, 1), self._marginals)
+        eps = draw(torch.randn, self.mean, generator).to(mean.dtype).reshape(mean.shape)
+        return (mean + _cholesky(covariance) @ eps).reshape(self.mean.shape).to(like.dtype)
