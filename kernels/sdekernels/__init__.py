@@ -36,8 +36,9 @@ from .programs.events import CLOCK, Events
 from .programs.jumps import MOST_JUMPS, Jump, jump_streams, step_chances
 from .programs.launch import Run, gradient_inputs, solve
 from .programs.layout import MAX_SIZE, Keys
+from .programs.recurrence import Table
 from .programs.step import Place, Pointwise
-from .programs.trajectory import Table, Trajectory
+from .programs.trajectory import Trajectory
 from .programs.tree import Tree
 from .programs.walk import chances, normals, walk
 from .runtime.backends import DTYPES, KernelError, backend_for, table, unavailable

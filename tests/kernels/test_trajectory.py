@@ -2,9 +2,11 @@
 
 import pytest
 import torch
+from torch import nn
 
+import sdesolve
 from sdekernels import CheckFailed, Events, Keys, Run, Table, Trajectory, call, checked, dense, slot, solve
-from tests.support import BACKENDS, assert_close, device_of
+from tests.support import BACKENDS, assert_close, assert_like_torch, device_of
 
 MEMBERS, EVENTS, WIDTH = 37, 7, 11
 STATE = slot("state", 0, "f64", WIDTH)
@@ -47,3 +49,19 @@ def test_one_member_that_fails_a_check_on_one_step_voids_the_run(backend):
     state[-1] = -3
     with pytest.raises(CheckFailed):
         run(backend, trajectory, state)
+
+
+@pytest.mark.parametrize("method", ["euler", "srk"])
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_side_steps_share_the_evaluations_at_the_start_of_their_step(backend, method, monkeypatch):
+    seen, parts = [], Trajectory.parts
+    monkeypatch.setattr(Trajectory, "parts", lambda *args: seen.append(parts(*args)) or seen[-1])
+    device = device_of(backend)
+    net = nn.Sequential(nn.Linear(3, 20), nn.Tanh(), nn.Linear(20, 3)).to(device, torch.float64)
+    own = torch.rand(5, 3, dtype=torch.float64, device=device, requires_grad=True)
+    table = torch.rand(9, dtype=torch.float64, device=device, requires_grad=True)
+    sde = sdesolve.SDE(lambda t, y: net(y + t) * own + table[y.tanh().mul(4).long()], lambda t, y: own * y.cos())
+    ts = [0, 0.01, 0.02, 0.04, 0.05, 0.12, 0.13, 0.14, 0.21]  # a stretch of events ends among one step's side steps
+    inputs = [own, table, *net.parameters()]
+    assert_like_torch(sde, own.detach(), ts, inputs, method=method, backend=backend, tier="trajectory")
+    assert seen and all(x.opening is not None for x in seen)

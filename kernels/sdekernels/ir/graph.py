@@ -255,6 +255,12 @@ def ordered(roots: Iterable[Node], known: Container[Node] = ()) -> list[Node]:
     return result
 
 
+def first_reached(roots: Sequence[Node], among: Container[Node]) -> list[Node]:
+    """Those of some nodes that `roots` read directly, or through nodes that are not among them."""
+    reached = [*roots, *(arg for node in ordered(roots, among) for arg in node.args)]
+    return list(dict.fromkeys(x for x in reached if x in among))
+
+
 def rewrite(roots: Sequence[Node], memo: dict[Node, Node], rule: Callable[[Node], Node] = lambda x: x) -> list[Node]:
     """Rebuild `roots` with the replacements in `memo`, which grows, passing every other node through `rule`."""
     for node in ordered(roots, memo):

@@ -50,6 +50,11 @@ class Rows:
         return replace(self, base=self.base + distance)
 
 
+def planes_for(width: int) -> int:
+    """The planes to set aside for a value. A GPU orders a wide one in groups of eight, so load it as it was stored."""
+    return width if width <= 4 else -(-width // 8) * 8
+
+
 def _index(value: Operand) -> Node:
     return value if isinstance(value, Node) else const(value, "i64")
 
@@ -120,7 +125,7 @@ class Program:
         self.statements.append(Statement("let", nodes))
 
     def barrier(self) -> None:
-        """Make this worker's stores visible to its later loads."""
+        """Make this worker's stores and sums visible to its later loads."""
         self.statements.append(Statement("barrier"))
 
     def loop(self, count: Operand, body: Callable[..., Sequence[Node] | None], *first: Node) -> list[Node]:
@@ -158,11 +163,15 @@ class Program:
         first = self.worker * share
         self.loop(at_most(self.integer("tiles") - first, share), lambda n: body(first + n))
 
-    def lowered(self, native: Collection[str]) -> list[Statement]:
-        """The statements, with every function or "sums" that is not `native` replaced by its definition."""
+    def lowered(self, native: Collection[str], special: Callable[[Node], Node] = lambda x: x) -> list[Statement]:
+        """The statements, with every function or "sums" that is not `native` replaced by its definition.
+
+        `special` sees each node first, and may give a back end's own definition.
+        """
         memo: dict[Node, Node] = {}
 
         def rule(node: Node) -> Node:
+            node = special(node)
             if node.op in ("surrogate", "checked"):
                 return node.args[0]
             if node.op == "sums" and node.op not in native:

@@ -18,7 +18,8 @@ from ..runtime.verify import agree, trusted
 from .events import Events
 from .jumps import MOST_JUMPS, jump_streams
 from .layout import Keys
-from .trajectory import Trajectory, Variant
+from .recurrence import Variant
+from .trajectory import Trajectory
 from .walk import chances, normals
 
 
@@ -158,7 +159,7 @@ def _backward(
     kernel = trajectory.kernels(run.backend, run.variant, gradients)
     tiles = -(-state.shape[0] // kernel.lanes)
     planes = -(-shared.numel() // kernel.lanes) if "shared" in gradients else 0
-    tape = run.stretch * trajectory.adjoint(gradients).tape * kernel.lanes
+    tape = run.stretch * trajectory.adjoint(run.variant, gradients).tape * kernel.lanes
     wanted = {name: table for name, table in zip(trajectory.table_names, tables, strict=True) if name in gradients}
     # Each worker sums the gradients of what members share in memory of its own.
     summed = [name for name in wanted if name not in trajectory.own_widths]
