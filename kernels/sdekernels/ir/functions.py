@@ -95,16 +95,17 @@ def _odd(x: Node, of_magnitude: Node) -> Node:
     return where(x < 0, -of_magnitude, of_magnitude)
 
 
-def _small_expm1(r: Node) -> Node:
-    terms = _FORMATS[r.dtype].exp_terms
+def _small_expm1(r: Node, fewer: int = 0) -> Node:
+    terms = _FORMATS[r.dtype].exp_terms - fewer
     return fma(r * r, horner(r, [1 / math.factorial(k + 2) for k in range(terms)]), r)
 
 
-def _exp_parts(x: Node) -> tuple[Node, Node]:
-    """(m, e) with exp(x) = m 2^e and m near 1."""
-    ln2 = _FORMATS[x.dtype].ln2
+def _exp_parts(x: Node, fewer: int = 0) -> tuple[Node, Node]:
+    """(m, e) with exp(x) = m 2^e and m near 1. One term `fewer` in each series costs two bits."""
     n, exponent = _nearest(x, 1 / math.log(2))
-    return _small_expm1(fma(n, -ln2[1], fma(n, -ln2[0], x))) + 1, exponent
+    for part in _FORMATS[x.dtype].ln2[: 2 - fewer]:
+        x = fma(n, -part, x)
+    return _small_expm1(x, fewer) + 1, exponent
 
 
 def _power_of_two(exponent: Node, dtype: str) -> Node:
@@ -122,7 +123,7 @@ def _exp(x: Node) -> Node:
 
 def clipped_exp(x: Node) -> Node:
     """exp of x clipped to [-80, 80]: neither it nor its reciprocal is subnormal, which would be slow. NaN stays."""
-    result, exponent = _exp_parts(_clip(x, 80))
+    result, exponent = _exp_parts(_clip(x, 80), fewer=1)
     return result * _power_of_two(exponent, x.dtype)
 
 
