@@ -116,7 +116,7 @@ class FusedTrajectory:
             variants.append((self.variant, gradient_inputs(self.shared.requires_grad, self.own.requires_grad)))
         kernels = (self.trajectory.kernels(self.backend, *variant) for variant in variants)
         insisted = self.problem.request.tier is not None
-        if self.backend == "triton" and not all(kernel.fits(may_spill=insisted) for kernel in kernels):
+        if self.backend == "triton" and not all(kernel.fits(self.problem.y0.device, insisted) for kernel in kernels):
             raise Unfusable("it is too wide for the GPU's registers")
         if (self.backend, self.variant) not in checked:
             if not self._agrees_with_torch():

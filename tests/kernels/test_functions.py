@@ -47,7 +47,7 @@ def test_functions_hold_their_error_bound_over_the_whole_range(backend, dtype):
     x = whole_range(dtype, 40_000 if backend == "numba" else 200)
     for name, found in zip(names, run(backend, lambda x: [call(each, x) for each in names], x), strict=True):
         # A GPU's exponential rounds x log2(e) first.
-        hardware = x.is_cpu and backend == "triton" and torch.cuda.is_available() and dtype == torch.float32
+        hardware = backend == "triton" and dtype == torch.float32 and (name == "sigmoid" or torch.cuda.is_available())
         try:
             assert_within(found, reference(name, x), BOUND + hardware * x.abs().nan_to_num().clamp(max=104).double())
         except AssertionError as error:

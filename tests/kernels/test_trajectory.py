@@ -25,7 +25,8 @@ def run(backend, trajectory, state, tables=(), rows=None):
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_each_event_reads_its_own_rows_of_the_tables_and_gradients_reach_them(backend):
     shapes = (MEMBERS, WIDTH), (4, WIDTH + WIDTH**2), (5, MEMBERS, WIDTH)
-    inputs = [torch.randn(shape, dtype=torch.float64, device=device_of(backend)).requires_grad_() for shape in shapes]
+    inputs = [torch.randn(shape, dtype=torch.float64, device=device_of(backend)) for shape in shapes]
+    inputs = [(x * 0.6).requires_grad_() for x in inputs]  # larger weights make the recurrence chaotic
     state, shared, own = inputs
     rows = torch.tensor([[0, 4], [0, 1], [3, 1], [1, 1], [1, 0], [1, 2], [3, 4]], device=state.device)
     bias, weights = slot("table0", 0, "f64", WIDTH), slot("table0", WIDTH, "f64", WIDTH**2)

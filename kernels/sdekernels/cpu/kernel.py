@@ -40,7 +40,7 @@ class Kernel:
         self._buffers, self._integers = list(program.buffers), program.integers
         self._routine = Routine(program.digest(), write, program.lanes)
 
-    def fits(self, may_spill: bool) -> bool:
+    def fits(self, device: torch.device, may_spill: bool) -> bool:
         return True
 
     def workers(self, tiles: int, work: float, memory: int = 0) -> int:

@@ -1,277 +1,145 @@
-"""Prints a program as Triton source.
-
-A narrow value is a list of expressions, one for each component, each a vector across the lanes (or a scalar if all
-lanes agree). A wide value is one (lanes, width) block, padded to a power of two. Its padding holds anything at all,
-so sums and products mask it.
-"""
+"""Prints a program as Triton source: its loops and branches here, and each kind of node through the module for it."""
 
 from __future__ import annotations
 
-from collections import defaultdict
+import functools
 from collections.abc import Sequence
+from typing import NamedTuple
 
-from ..ir.graph import BITS, NARROW, Node, components, ordered
+from ..ir.graph import Node, components, ordered
 from ..ir.program import Program, Statement
-
-NATIVE = ("exp", "log", "sin", "cos", "erf")
-TYPES = {"bool": "int1", "i32": "int32", "u32": "uint32", "i64": "int64", "f32": "float32", "f64": "float64"}
-_INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "quotient": "//", "and": "&", "or": "|", "xor": "^"}
-_INFIX |= {"shl": "<<", "shr": ">>", "lt": "<", "le": "<=", "eq": "==", "ne": "!="}
-_CALLS = {name: name for name in (*NATIVE, "fma", "abs", "sqrt", "floor", "where")} | {"mulhi": "umulhi"}
-
-Value = list[str] | str
-
-
-def _literal(value: float, dtype: str) -> str:
-    return f"tl.full((), {f'float({str(value)!r})' if dtype[0] == 'f' else value}, tl.{TYPES[dtype]})"
+from .blocks import Block
+from .layout import Layout, in_memory, padded
+from .memory import Memory
+from .pointwise import NATIVE, expression, on_the_card
+from .products import Products
+from .source import Source
+from .sums import Sums, layer_by_layer
+from .values import Value, Values
 
 
-def _pointwise(node: Node, args: Sequence[str]) -> str:
-    if node.op == "const":
-        return _literal(node.attr, node.dtype)
-    if node.op in _INFIX and node.dtype == "bool" and node.args[0].real:
-        # The interpreter broadcasts a bare scalar comparison as floats. The compiler drops the `where`.
-        return f"tl.where({args[0]} {_INFIX[node.op]} {args[1]}, True, False)"
-    if node.op in _INFIX:
-        return f" {_INFIX[node.op]} ".join(args)
-    if node.op == "neg":
-        return f"{args[0]} * -1"  # Triton prints -x as 0 - x, which loses the sign of zero
-    if node.op in ("cast", "bitcast"):
-        return f"{args[0]}.to(tl.{TYPES[node.dtype]}, bitcast={node.op == 'bitcast'})"
-    return f"tl.{_CALLS[node.op]}({', '.join(args)})"
+class Target(NamedTuple):
+    """What the source depends on beside the program: see `Products` for the first two, and `expression` for `ptx`."""
+
+    precision: str
+    room: int
+    ptx: bool
 
 
 class Emitter:
-    """`source` defines `kernel(tables, *buffers, *integers)`, whose first argument holds `tables` as int32."""
+    """`text` defines `kernel(tables, *buffers, *integers, _zero)`, whose first argument holds `tables` as int32."""
 
-    def __init__(self, program: Program) -> None:
-        self.lanes, self.narrow = program.lanes, NARROW if program.narrow else 1
-        self.tables: list[int] = []
-        self.lines: list[str] = []
-        self.depth = 1
-        self.values: dict[Node, Value] = {program.lane: [self._new(f"tl.arange(0, {self.lanes})")]}
-        self.values[program.worker] = [self._new("tl.program_id(0).to(tl.int64)")]
-        self.values |= {program.integer(name): [self._new(f"{name}.to(tl.int64)")] for name in program.integers}
-        self.lane = self.values[program.lane][0]
-        self._block(program.lowered(NATIVE), ())
-        parameters = [
-            "tables",
-            *(f"{name}_" for name in program.buffers),
-            *(f"{x}: tl.int64" for x in program.integers),
-        ]
-        self.source = "\n".join([f"def kernel({', '.join(parameters)}):", *self.lines, ""])
+    def __init__(self, program: Program, target: Target) -> None:
+        statements = program.lowered(NATIVE, on_the_card)
+        self.target, self.source = target, Source()
+        self.layout = Layout(statements, program.lanes, field=not program.narrow)
+        self.values = values = Values(self.source, self.layout)
+        self.blocks, self.tables = values.blocks, values.blocks.tables
+        values[program.lane] = [self.source.let(f"tl.arange(0, {program.lanes})")]
+        values[program.worker] = [self.source.let("tl.program_id(0).to(tl.int64)")]
+        for name in program.integers:
+            values[program.integer(name)] = [self.source.let(f"{name}.to(tl.int64)")]
+        self.memory = Memory(values, values.scalar(program.lane))
+        self.products = Products(values, target.precision, target.room)
+        self.sums = Sums(self.memory, self.products, self._evaluate)
+        for statement in statements:
+            self._statement(statement)
+        parameters = ["tables", *(f"{name}_" for name in program.buffers)]
+        parameters += [f"{name}: tl.int64" for name in program.integers]
+        parameters.append("_zero")
+        self.text = "\n    ".join([f"def kernel({', '.join(parameters)}):", *self.source.lines]) + "\n"
 
-    def _line(self, text: str) -> None:
-        self.lines.append("    " * self.depth + text)
+    def _pointwise(self, node: Node) -> Value:
+        def named(args: Sequence[str]) -> str:
+            return self.source.let(expression(node, args, self.target.ptx))
 
-    def _new(self, expression: str) -> str:
-        name = f"v{len(self.lines)}"
-        self._line(f"{name} = {expression}")
-        return name
+        if node in self.layout.blocks:
+            return Block(named([self.values.operand(arg) for arg in node.args]), padded(node.width))
+        args = [self.values.components(arg) * (node.width // arg.width) for arg in node.args]
+        return [named(row) for row in zip(*args, strict=True)]
 
-    def _padded(self, width: int) -> int:
-        return max(1 << (width - 1).bit_length(), 16 if self.narrow > 1 else 1)  # tl.dot needs 16
-
-    def _range(self, width: int) -> str:
-        return f"tl.arange(0, {self._padded(width)})"
-
-    def _columns(self, width: int) -> str:
-        return f"{self._range(width)}[None, :]"
-
-    def _vector(self, name: str) -> str:
-        return f"tl.broadcast_to({name}, ({self.lanes},))"
-
-    def _spread(self, node: Node) -> str:
-        """An evaluated node as something that broadcasts against a block."""
-        value = self.values[node]
-        if isinstance(value, str):
-            return value
-        return f"{self._vector(value[0])}[:, None]" if node.varying else value[0]
-
-    def _whole(self, node: Node, fill: float | None = None) -> str:
-        """An evaluated node as a full block, with `fill` in its padding."""
-        value = self.values[node]
-        if isinstance(value, list):
-            value = self._assemble(node.width, [(name, [k]) for k, name in enumerate(value)])
-        if fill is not None and node.width < self._padded(node.width):
-            value = f"tl.where({self._columns(node.width)} < {node.width}, {value}, {_literal(fill, node.dtype)})"
-        return self._new(f"tl.broadcast_to({value}, ({self.lanes}, {self._padded(node.width)}))")
-
-    def _table(self, entries: dict[int, int], width: int) -> str:
-        start = len(self.tables)
-        self.tables += [entries.get(k, -1) for k in range(self._padded(width))]
-        return self._new(f"tl.load(tables + {start} + {self._columns(width)})")
-
-    def _assemble(self, width: int, parts: Sequence[tuple[str, Sequence[int]]], block: str | None = None) -> str:
-        """Put vectors in the given columns of a block."""
-        for name, columns in parts:
-            column = f"{self._vector(name)}[:, None]"
-            if block is None:
-                block = self._new(column)
-            elif len(columns) == 1:
-                block = self._new(f"tl.where({self._columns(width)} == {columns[0]}, {column}, {block})")
-            else:
-                block = self._new(f"tl.where({self._table(dict.fromkeys(columns, 0), width)} == 0, {column}, {block})")
-        assert block is not None
-        return block
-
-    def _pick(self, block: str, node: Node, k: int) -> str:
-        """Column k of a block. Summing bits, not numbers, keeps it exact."""
-        kind, cast = f"tl.int{max(BITS[node.dtype], 32)}", f"bitcast={node.dtype != 'bool'}"
-        chosen = f"tl.where({self._columns(node.width)} == {k}, {block}.to({kind}, {cast}), 0)"
-        return self._new(f"tl.sum({chosen}, 1).to(tl.{TYPES[node.dtype]}, {cast})")
-
-    def _component(self, node: Node, k: int) -> str:
-        value = self.values[node]
-        if isinstance(value, list):
-            return value[k]
-        if node.op == "load":
-            return self._new(f"tl.load({self._address(node.attr, node.args[0])} + {k})")
-        return self._pick(self._whole(node), node, k)
-
-    def _gather(self, node: Node) -> Value:
-        if node.width <= self.narrow:
-            return [self._component(source, k) for source, k in components(node)]
-        moves: dict[Node, dict[int, int]] = defaultdict(dict)
-        vectors = defaultdict(list)
-        for target, (source, k) in enumerate(components(node)):
-            if isinstance(self.values[source], list):
-                vectors[self.values[source][k]].append(target)
-            else:
-                moves[source][target] = k
-        block = None
-        for source, entries in moves.items():
-            index = self._table(entries, node.width)
-            if source.op == "load":
-                part = f"tl.load({self._address(source.attr, source.args[0])} + tl.maximum({index}, 0))"
-            else:
-                safe = f"tl.broadcast_to(tl.maximum({index}, 0), ({self.lanes}, {self._padded(node.width)}))"
-                part = f"tl.gather({self._whole(source)}, {safe}, 1)"
-                if source.dtype == "bool":
-                    part = f"(tl.gather({self._whole(source)}.to(tl.int32), {safe}, 1) != 0)"
-            block = self._new(part if block is None else f"tl.where({index} >= 0, {part}, {block})")
-        return self._assemble(node.width, list(vectors.items()), block)
-
-    def _address(self, buffer: str, start: Node) -> str:
-        return f"{buffer}_ + {self.values[start][0]}"
-
-    def _places(self, op: str, buffer: str, args: Sequence[Node], width: int) -> list[tuple[str, str]]:
-        """The (pointers, mask) of each component of a narrow value, or of the one block of a wide value."""
-        wide = width > self.narrow
-        base, axis = self._address(buffer, args[0]), "[:, None]" * wide
-        places = []
-        for k in [self._columns(width)] if wide else range(width):
-            masks = [f"({k} < {width})"] if wide and width < self._padded(width) else []
-            if op == "rows":
-                offset, valid = (self._vector(self.values[arg][0]) + axis for arg in args[1:])
-                masks.append(valid if args[2].dtype == "bool" else f"({valid} > {k})")
-                pointers = f"{base} + ({offset} + {k})"
-            else:
-                pointers = f"{base} + {k}" + f" * {self.lanes} + {self.lane}{axis}" * (op == "plane")
-            places.append((pointers, " & ".join(masks) or "None"))
-        return places
-
-    def _matrix(self, base: str, shape: tuple[int, int], strides: tuple[int, int]) -> tuple[str, str]:
-        rows, columns = f"{self._range(shape[0])}[:, None]", self._columns(shape[1])
-        mask = f"({rows} < {shape[0]}) & ({columns} < {shape[1]})"
-        return self._new(f"{base} + ({rows} * {strides[0]} + {columns} * {strides[1]})"), self._new(mask)
-
-    def _dot(self, a: str, b: str, dtype: str) -> str:
-        # The default, TF32, keeps 10 bits. Three TF32 products keep enough, but spill 900 bytes in a 64-wide backward.
-        return self._new(f"tl.dot({a}, {b}, input_precision='ieee', out_dtype=tl.{TYPES[dtype]})")
-
-    def _dense(self, node: Node) -> Value:
-        x, weights = node.args
-        strides = (1, node.width) if node.attr else (x.width, 1)
-        pointers, mask = self._matrix(self._address(weights.attr, weights.args[0]), (node.width, x.width), strides)
-        # With the weights on the left, the warps split them. On the right, every warp would hold them all, and spill.
-        product = self._dot(f"tl.load({pointers}, {mask}, 0)", f"tl.trans({self._whole(x, 0)})", node.dtype)
-        block = self._new(f"tl.trans({product})")
-        return block if node.width > self.narrow else [self._pick(block, node, k) for k in range(node.width)]
-
-    def _reduce(self, node: Node) -> str:
-        x = node.args[0]
-        value = self.values[x]
-        if isinstance(value, str):
-            return f"tl.sum({self._whole(x, 0)}, 1)" if node.op == "sum" else f"tl.max({self._whole(x, -1e999)}, 1)"
-        result = value[0]
-        for name in value[1:]:
-            result = f"{result} + {name}" if node.op == "sum" else f"tl.maximum({result}, {name})"
-        return result
+    def _reduction(self, node: Node) -> str:
+        (x,) = node.args
+        if x in self.layout.blocks:
+            function, neutral = ("tl.sum", 0.0) if node.op == "sum" else ("tl.max", float("-inf"))
+            block = self.blocks.filled(self.values.block(x), x.width, self.source.constant(neutral, x.dtype))
+            return self.source.let(f"{function}({self.blocks.full(block)}, 1)")
+        form = "{} + {}" if node.op == "sum" else "tl.maximum({}, {})"
+        return functools.reduce(lambda a, b: self.source.let(form.format(a, b)), self.values.components(x))
 
     def _node(self, node: Node) -> Value:
-        wide = node.width > self.narrow
-        if node.pointwise and wide:
-            return self._new(_pointwise(node, [self._spread(arg) for arg in node.args]))
+        if node.op == "const" or in_memory(node):
+            return []  # read where it is used
         if node.pointwise:
-            rows = [[self.values[arg][k % arg.width] for arg in node.args] for k in range(node.width)]
-            return [self._new(_pointwise(node, row)) for row in rows]
+            return self._pointwise(node)
         if node.op == "gather":
-            return self._gather(node)
+            if node in self.layout.blocks:
+                return self.values.gathered(node)
+            return [self.values.component(*origin) for origin in components(node)]
         if node.op == "dense":
-            return self._dense(node)
+            return self.products.dense(node)
         if node.op in ("sum", "peak"):
-            return [self._new(self._reduce(node))]
-        if node.op == "iota":
-            literals = [_literal(k, node.dtype) for k in range(node.width)]
-            return self._new(f"{self._columns(node.width)}.to(tl.{TYPES[node.dtype]})") if wide else literals
-        places = self._places(node.op, node.attr, node.args, node.width)
-        loads = [f"tl.load({pointers}{f', {mask}, 0' * (mask != 'None')})" for pointers, mask in places]
-        if wide and node.op == "load":
-            return loads[0]  # printed where it is used: a dense layer loads its weights in another shape
-        return self._new(loads[0]) if wide else [self._new(load) for load in loads]
+            return [self._reduction(node)]
+        if node.op == "any":
+            lanes = self.blocks.vector(self.values.scalar(node.args[0]))
+            return [self.source.let(f"tl.max({lanes}.to(tl.int32), 0) != 0")]
+        return self.memory.load(node)
 
-    def _full(self, node: Node, varying: bool = True) -> list[str]:
-        """An evaluated node's expressions, each broadcast over the lanes."""
-        value = self.values[node]
-        if isinstance(value, str):
-            return [self._whole(node)]
-        return [self._new(self._vector(name) if varying else name) for name in value]
+    def _evaluate(self, *nodes: Node) -> None:
+        for node in ordered(nodes, self.source.known):
+            self.values[node] = self._node(node)
 
-    def _store(self, statement: Statement) -> None:
-        value, *rest = statement.args
-        if statement.op in ("rows", "plane"):
-            places = self._places(statement.op, statement.buffer, rest, value.width)
-            for (pointers, mask), name in zip(places, self._full(value), strict=True):
-                self._line(f"tl.store({pointers}, {name}, {mask})")
-            return
-        if statement.op == "outer":
-            shape = value.width, rest[0].width
-            places = [self._matrix(self._address(statement.buffer, rest[1]), shape, (shape[1], 1))]
-            terms = [self._dot(f"tl.trans({self._whole(value)})", self._whole(rest[0]), value.dtype)]
-        else:
-            places = self._places("load", statement.buffer, rest, value.width)
-            terms = [f"tl.sum({name}, 0, keep_dims={value.width > self.narrow})" for name in self._full(value)]
-        for (pointers, mask), term in zip(places, terms, strict=True):
-            self._line(f"tl.store({pointers}, tl.load({pointers}, {mask}) + {term}, {mask})")
-        self._line("tl.debug_barrier()")
+    def _statement(self, statement: Statement) -> None:
+        self._evaluate(*statement.args)
+        if statement.op in ("loop", "while"):
+            self._loop(statement)
+        elif statement.op == "barrier":
+            self.source.lines.append("tl.debug_barrier()")
+        elif statement.op in ("rows", "plane"):
+            self.memory.store(statement)
+        elif statement.op == "scatter":
+            self.memory.scatter(statement)
+        elif statement.op == "outer":
+            self.sums.outer(statement)
+        elif statement.op == "total":
+            self.sums.total(statement)
 
-    def _carried(self, variables: Sequence[Node], values: Sequence[Node]) -> list[list[str]]:
-        return [self._full(value, variable.varying) for variable, value in zip(variables, values, strict=True)]
+    def _carried(self, variable: Node, value: Node) -> list[str]:
+        """A value in the form of a loop's variable, which must keep one shape."""
+        if variable in self.layout.blocks:
+            return [self.blocks.full(self.values.block(value))]
+        names = self.values.components(value)
+        return [self.blocks.vector(name) for name in names] if variable.varying else names
+
+    def _body(self, statement: Statement, names: Sequence[str]) -> None:
+        for inner in layer_by_layer(statement.body):
+            self._statement(inner)
+        pairs = zip(statement.variables[1:], statement.body[-1].args, strict=True)
+        following = [name for pair in pairs for name in self._carried(*pair)]
+        if names:  # all at once, since one variable's next value may be another's present one
+            self.source.lines.append(f"{', '.join(names)} = {', '.join(following)}")
 
     def _loop(self, statement: Statement) -> None:
+        count, *first = statement.args
         index, *variables = statement.variables
-        names = self._carried(variables, statement.args[1:])
-        for variable, group in zip(variables, names, strict=True):
-            self.values[variable] = group[0] if variable.width > self.narrow else group
-        outer, counter = dict(self.values), f"n{len(self.lines)}"
-        self._line(f"for {counter} in range({self.values[statement.args[0]][0]}):")
-        self.depth += 1
-        self.values[index] = [self._new(f"tl.cast({counter}, tl.int64)")]
-        self._block(statement.body, (variables, names))
-        self.depth -= 1
-        self.values = outer
-
-    def _block(self, statements: Sequence[Statement], loop: tuple) -> None:
-        for statement in statements:
-            for node in ordered(statement.args, self.values):
-                self.values[node] = self._node(node)
-            if statement.op == "loop":
-                self._loop(statement)
-            elif statement.op == "barrier":
-                self._line("tl.debug_barrier()")
-            elif statement.op == "next":
-                for old, new in zip(loop[1], self._carried(loop[0], statement.args), strict=True):
-                    self._line(f"{', '.join(old)} = {', '.join(new)}")
-            elif statement.buffer:
-                self._store(statement)
+        names = []
+        for variable, value in zip(variables, first, strict=True):
+            parts = [self.source.variable(name) for name in self._carried(variable, value)]
+            self.values[variable] = Block(parts[0], padded(variable.width)) if variable in self.layout.blocks else parts
+            names += parts
+        if count.op == "cast" and count.args[0].dtype == "bool":  # `Program.when`
+            with self.source.scope(f"if {self.values.scalar(count.args[0])}:", is_loop=False):
+                self._body(statement, names)
+            return
+        if statement.op == "while":  # a loop of jumps, which is mostly skipped, so nothing is moved ahead of it
+            counter = self.source.variable(self.source.constant(0, "i64"))
+            with self.source.scope(f"while {names[0]} & ({counter} < {self.values.scalar(count)}):", is_loop=False):
+                self.values[index] = [self.source.variable(counter)]
+                self.source.lines.append(f"{counter} += 1")
+                self._body(statement, names)
+            return
+        counter = self.source.name()
+        header = f"for {counter} in range({self.values.scalar(count)}):"
+        with self.sums.loop(statement.variables), self.source.scope(header, is_loop=True):
+            self.values[index] = [self.source.let(f"tl.cast({counter}, tl.int64)")]
+            self._body(statement, names)

@@ -18,7 +18,7 @@ import torch
 from ..ir.program import Program
 
 DTYPES = {torch.float32: "f32", torch.float64: "f64"}
-_MODULES = {"numba": "..cpu.kernel", "triton": "..gpu.kernel"}
+_MODULES = {"numba": "..cpu.kernel", "triton": "..gpu.launch"}
 _HUGE = 1 << 22
 _compiling = threading.RLock()
 
@@ -32,8 +32,8 @@ class Kernel(Protocol):
 
     lanes: int
 
-    def fits(self, may_spill: bool) -> bool:
-        """False if it needs more than the chip has or, unless it `may_spill`, spills badly."""
+    def fits(self, device: torch.device, may_spill: bool) -> bool:
+        """False if it needs more than the device's chip has or, unless it `may_spill`, spills badly."""
 
     def workers(self, tiles: int, work: float, memory: int = 0) -> int:
         """How many workers to share the tiles among, if a lane does `work` operations and a worker needs `memory`."""

@@ -1,0 +1,143 @@
+"""Dense layers, and the outer products that are their weights' gradients.
+
+Tensor cores multiply TF32 numbers, which keep 11 of float32's 24 bits. To lose none, each factor is split into a head,
+which is the nearest TF32 number, and a tail, which is the exact rest, and
+
+    a b = tail(a) head(b) + head(a) tail(b) + head(a) head(b) + O(2^-22 |a b|).
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from ..ir.graph import BITS, Node
+from .blocks import Block
+from .layout import padded
+from .source import TYPES
+from .values import Value, Values
+
+_LEAST = 16
+"""The shortest side of a product in Triton."""
+
+_CHUNK = 64
+"""The inputs of a layer that pass through shared memory together, where its weights cannot stay there."""
+
+
+class Factor(NamedTuple):
+    """One side of a product. It has a `tail` if the product is split."""
+
+    head: str
+    tail: str | None = None
+
+
+def side(width: int) -> int:
+    """The side of a product for a value this wide."""
+    return max(padded(width), _LEAST)
+
+
+class Products:
+    """`precision` is "split", "tf32" or "ieee". Weights may take `room` bytes of shared memory through a loop."""
+
+    def __init__(self, values: Values, precision: str, room: int) -> None:
+        self.values, self.precision, self.room = values, precision, room
+        self.source, self.blocks, self.layout = values.source, values.blocks, values.layout
+
+    def _on_tensor_cores(self, dtype: str) -> bool:
+        return dtype == "f32" and self.precision != "ieee"
+
+    def _factor(self, name: str, dtype: str) -> Factor:
+        if not self._on_tensor_cores(dtype):
+            return Factor(name)
+        head = self.source.let(f"(({name}.to(tl.int32, bitcast=True) + 0x1000) & -0x2000).to(tl.float32, bitcast=True)")
+        return Factor(head, self.source.let(f"{name} - {head}") if self.precision == "split" else None)
+
+    def _product(self, a: Factor, b: Factor, dtype: str) -> str:
+        """The small terms come first, since a tensor core's sums are cut off and not rounded."""
+        precision = "tf32" if self._on_tensor_cores(dtype) else "ieee"
+        pairs = [(a.tail, b.head), (a.head, b.tail)] if a.tail else []
+        total = None
+        for left, right in [*pairs, (a.head, b.head)]:
+            total = self.source.let(f"tl.dot({left}, {right}, {total}, '{precision}', out_dtype={TYPES[dtype]})")
+        assert total is not None
+        return total
+
+    def _paired(self, name: str, rows: int, columns: int, dtype: str) -> str:
+        """Reorders the inputs of a product, alike in both factors.
+
+        A tensor core leaves columns 2 q and 2 q + 1 of a result in the thread that must hold columns q and q + 4 of the
+        next product's input. After this, one layer feeds the next without a number leaving its thread.
+        """
+        if not self._on_tensor_cores(dtype):
+            return name
+        groups = f"tl.reshape({name}, ({rows}, {columns // 8}, 4, 2))"
+        return self.source.let(f"tl.reshape(tl.permute({groups}, (0, 1, 3, 2)), ({rows}, {columns}))")
+
+    def matrix(self, address: str, shape: tuple[int, int], strides: tuple[int, int], columns: int) -> tuple[str, str]:
+        """The pointers and the mask of a padded matrix."""
+        i, j = self.source.let(f"tl.arange(0, {side(shape[0])})[:, None]"), self.blocks.numbers(columns)
+        return f"{address} + ({i} * {strides[0]} + {j} * {strides[1]})", f"({i} < {shape[0]}) & ({j} < {shape[1]})"
+
+    def _weights(self, dense: Node, address: str, first: int, count: int) -> Factor:
+        """The (inputs, outputs) matrix of `count` inputs from `first` on."""
+        inputs, outputs = dense.args[0].width, dense.width
+        strides = (1, outputs) if dense.attr else (inputs, 1)
+        pointers, mask = self.matrix(f"{address} + {first * strides[1]}", (outputs, inputs - first), strides, count)
+        paired = self._paired(self.source.let(f"tl.load({pointers}, {mask}, 0)"), side(outputs), count, dense.dtype)
+        return self._factor(self.source.let(f"tl.trans({paired})"), dense.dtype)
+
+    def _stays(self, dense: Node) -> bool:
+        """Whether a layer's weights stay in shared memory through the innermost loop."""
+        x, weights = dense.args
+        if not (self.values.is_fixed(weights) and self._on_tensor_cores(dense.dtype)):
+            return False
+        parts = 2 if self.precision == "split" else 1
+        size = side(x.width) * side(dense.width) * parts * BITS[dense.dtype] // 8
+        return self.source.claim("shared memory", (weights, dense.attr), size, self.room)
+
+    def _times_weights(self, dense: Node) -> str:
+        x, weights = dense.args
+        block = self.blocks.resized(self.values.block(x), side(x.width))
+        block = self.blocks.filled(block, x.width, self.source.constant(0, x.dtype))
+
+        def inputs(part: Block) -> Factor:
+            return self._factor(self._paired(self.blocks.full(part), self.layout.lanes, part.columns, x.dtype), x.dtype)
+
+        if self._stays(dense):
+            with self.source.before_loop():
+                matrix = self._weights(dense, self.values.address(weights.attr, weights.args[0]), 0, block.columns)
+            return self._product(inputs(block), matrix, x.dtype)
+        address = self.values.unshared(self.values.address(weights.attr, weights.args[0]))
+        count = min(block.columns, _CHUNK)
+        terms = [
+            self._product(
+                inputs(self.blocks.resized(block, count, first)), self._weights(dense, address, first, count), x.dtype
+            )
+            for first in range(0, x.width, count)
+        ]
+        return self.source.let(" + ".join(terms))
+
+    def _small_layer(self, dense: Node) -> list[str]:
+        """Each thread's own multiply-adds, in the order in which the weights lie in memory."""
+        x = self.values.components(dense.args[0])
+        if dense.attr:
+            order = [(i, o) for i in range(len(x)) for o in range(dense.width)]
+        else:
+            order = [(i, o) for o in range(dense.width) for i in range(len(x))]
+        totals: dict[int, str] = {}
+        for (i, o), weight in zip(order, self.values.weights(dense.args[1]), strict=True):
+            totals[o] = self.source.let(f"{weight} * {x[i]} + {totals[o]}" if o in totals else f"{weight} * {x[i]}")
+        return [totals[o] for o in range(dense.width)]
+
+    def dense(self, node: Node) -> Value:
+        if not self.layout.multiplies_blocks(node):
+            return self._small_layer(node)
+        result = Block(self._times_weights(node), side(node.width))
+        if node in self.layout.blocks:
+            return self.blocks.resized(result, padded(node.width))
+        return [self.blocks.component(result, k, node.dtype) for k in range(node.width)]
+
+    def over_lanes(self, left: Node, right: Node) -> str:
+        """left^T right, padded. The padding of each factor reaches only the padding of the result."""
+        a, b = (self.blocks.full(self.blocks.resized(self.values.block(x), side(x.width))) for x in (left, right))
+        transposed = self.source.let(f"tl.trans({a})")
+        return self._product(self._factor(transposed, left.dtype), self._factor(b, left.dtype), left.dtype)
