@@ -46,7 +46,7 @@ def measure(path):
     """What training does with its data, in a process of its own. Times are in seconds."""
     start = time.process_time()
     data = sdecast.open_data(path)
-    series = states.Series.open(data, layout := Layout.of(data), times_of(data))
+    series = states.Series.open(data, layout := Layout.of(data), times_of(data, layout.calendar))
     windows = series.windows(series.interval(), 1, "training")
     states.statistics(series, windows, layout)
     fingerprint(series)

@@ -7,21 +7,24 @@ from . import cli
 
 
 def prepare(source: list[str], out: str, **settings: Any) -> None:
-    from ..config.times import commonest_step, show_duration, show_span
+    from ..config.times import commonest_step, show_duration
     from ..data.axes import times_of
     from ..data.layout import Layout
     from ..data.preparation import prepare_data
     from ..data.static import static_fields
 
     store = prepare_data(source, out, **settings, progress=True)
-    layout, times = Layout.of(store), times_of(store)
+    layout = Layout.of(store)
+    times = times_of(store, layout.calendar)
     rows, columns = layout.grid.shape
     print(f"Wrote {out} ({store.nbytes / 1e6:,.1f} MB): {', '.join(layout.channels)} on a {rows}x{columns} grid")
     spacing = ""
     if len(times) > 1:
         step = commonest_step(times)
         spacing = f", {show_duration(step)} apart, with {(times[1:] - times[:-1] != step).sum():,} gap(s)"
-    print(f"Times: {len(times):,}, {show_span(times)}{spacing}")
+    print(f"Times: {len(times):,}, {layout.calendar.span(times)}{spacing}")
+    if layout.masked:
+        print(f"Masked: {1 - layout.valid.mean():.1%} of the cells")
     print(f"Static fields: {', '.join(static_fields(store)) or 'none'}")
 
 

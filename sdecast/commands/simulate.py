@@ -9,10 +9,12 @@ from . import cli
 
 def simulate(out: Path, overwrite: bool, **settings: Any) -> None:
     from ..sqg.simulation import simulate_sqg
+    from ..storage.claim import claimed
     from ..storage.files import check_dataset_output, write_dataset
 
     check_dataset_output(out, overwrite)
-    write_dataset(simulate_sqg(**settings, progress=True), out, overwrite)
+    with claimed(out):
+        write_dataset(simulate_sqg(**settings, progress=True), out, overwrite)
     print(f"Wrote {out}")
 
 

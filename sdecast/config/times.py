@@ -205,6 +205,3 @@ def commonest_step(times: np.ndarray) -> np.timedelta64:
     """The commonest step between neighbours among two or more times."""
     steps, counts = np.unique(np.diff(np.sort(times)), return_counts=True)
     return steps[counts.argmax()]
-
-
-parse_time, show_time, show_span = STANDARD.parse, STANDARD.show, STANDARD.span

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from ..config.times import DAY, MONTH, SECOND, STANDARD, Calendar
+from ..config.times import DAY, MONTH, SECOND, Calendar
 from .lazy import as_slice
 from .roles import Labelled, find, find_all, holds_dates, stated
 from .units import scale_and_offset
@@ -125,7 +125,7 @@ def calendar_of(data: xr.Dataset) -> Calendar:
     return Calendar.of(dates_of(data))
 
 
-def times_of(data: xr.Dataset, calendar: Calendar = STANDARD) -> np.ndarray:
+def times_of(data: xr.Dataset, calendar: Calendar) -> np.ndarray:
     """The distinct times of the data's states in the order stored, on the line of `calendar`."""
     times = calendar.times(dates_of(data))
     check_distinct(times, calendar)
@@ -140,7 +140,7 @@ def check_distinct(times: np.ndarray, calendar: Calendar) -> None:
         raise ValueError(f"Duplicate times: {', '.join(map(calendar.show, twice[:3]))}{more}. {repair}")
 
 
-def at_times(data: xr.Dataset, times: np.ndarray, calendar: Calendar = STANDARD) -> xr.Dataset:
+def at_times(data: xr.Dataset, times: np.ndarray, calendar: Calendar) -> xr.Dataset:
     """The data at exactly these times, still lazy if they were."""
     name, stored = time_name(data), times_of(data, calendar)
     indices = pd.Index(stored.astype(np.int64)).get_indexer(times.astype("M8[s]").astype(np.int64))

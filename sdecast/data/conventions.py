@@ -74,14 +74,15 @@ def _by_valid_time(data: xr.Dataset) -> xr.Dataset:
     if name in data.coords and data.variables[name].equals(dates):
         return data
     kept = name if role_of(name, data.variables.get(name)) in ("time", "start") else "time"
-    data = _undated(data)
+    data = undated(data)
     if name in data.dims:
         data = data.rename({name: kept}) if kept != name else data
         dates = xr.Variable((kept,), np.broadcast_to(dates.values, data.sizes[kept]))
     return data.assign_coords({kept: (dates.dims, dates.values, {"standard_name": "time"})})
 
 
-def _undated(data: xr.Dataset) -> xr.Dataset:
+def undated(data: xr.Dataset) -> xr.Dataset:
+    """The data without their coordinates of time and lead."""
     names = [name for name in (*time_coordinates(data), *find_all(data, "lead")) if name in data.coords]
     return data.drop_vars([*names, *(stated(data[name], "bounds") for name in names)], errors="ignore")
 
@@ -94,7 +95,7 @@ def _along_one_axis(data: xr.Dataset, dates: xr.Variable) -> xr.Dataset:
     distinct, first = np.unique(dates.values.ravel()[by_lead], return_index=True)
     origins = dict(zip(dates.dims, np.unravel_index(by_lead[first], dates.shape), strict=True))
 
-    data = _undated(data)
+    data = undated(data)
     series = data.drop_dims(list(origins)).assign_coords(time=("time", distinct, {"standard_name": "time"}))
     names = [name for name, field in data.data_vars.items() if set(origins) <= set(field.dims)]
     for name in names:
@@ -135,7 +136,7 @@ def _with_static_fields(data: xr.Dataset) -> xr.Dataset:
     if time not in data.dims and len(static) < len(fields):
         return data
     data = data.drop_vars(list(static)).assign(dict(static.values()))
-    return _undated(data) if static and len(static) == len(fields) else data
+    return undated(data) if static and len(static) == len(fields) else data
 
 
 def is_constant(field: xr.DataArray, time: Hashable, most: int) -> bool:

@@ -74,7 +74,7 @@ class Grid:
         return self.spherical or bool(self.cells)
 
     def latlon(self) -> tuple[np.ndarray, np.ndarray]:
-        """The latitude and longitude of each cell of a `located` grid, in degrees, each (y, x)."""
+        """The latitude and longitude of each cell in degrees, each (y, x). On a plane, its own y and x."""
         latitude, longitude = self._cells[:2] if self.cells else np.meshgrid(self.y, self.x, indexing="ij")
         return latitude, longitude
 

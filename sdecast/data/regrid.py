@@ -45,7 +45,7 @@ class Regridder:
             self._linear, self._covered = _by_overlap(source, target)
         if not (self._covered.any() if partly else self._covered.all()):
             row, column = np.argwhere(~self._covered)[0]
-            y, x = (each[row, column] for each in _centres(target))
+            y, x = (each[row, column] for each in target.latlon())
             raise ValueError(f"The data, {extent(source)}, do not cover the new grid's cell at {y:g}, {x:g}.")
 
     def __call__(self, values: np.ndarray) -> np.ndarray:
@@ -75,7 +75,7 @@ def _by_overlap(source: Grid, target: Grid) -> tuple[Linear, np.ndarray]:
 
 def _sampled(source: Grid, target: Grid) -> tuple[Linear, np.ndarray]:
     """For cells of any shape: the share of an even lattice of points in the new cell that falls in each old one."""
-    count = int(np.clip(np.ceil(SAMPLES * max(_stretch(Spots.of(source, *_centres(target))))), SAMPLES, MOST_SAMPLES))
+    count = int(np.clip(np.ceil(SAMPLES * max(_stretch(Spots.of(source, *target.latlon())))), SAMPLES, MOST_SAMPLES))
     steps = (np.arange(count) + 0.5) / count
     up, right = (each.reshape(-1, 1, 1) for each in np.meshgrid(steps, steps))
     if target.cells:
@@ -91,7 +91,7 @@ def _sampled(source: Grid, target: Grid) -> tuple[Linear, np.ndarray]:
 
 
 def _bilinear(source: Grid, target: Grid) -> tuple[Linear, np.ndarray]:
-    spots = Spots.of(source, *_centres(target))
+    spots = Spots.of(source, *target.latlon())
     if _are_centres(spots):
         return _sparse(spots.nearest()[None], np.ones((1, *target.shape)), source), spots.inside
     return _sparse(*spots.corners(), source), spots.inside
@@ -105,10 +105,6 @@ def _sparse(cells: np.ndarray, weights: np.ndarray, source: Grid) -> Linear:
     new = np.broadcast_to(np.arange(math.prod(shape)).reshape(shape), cells.shape)
     matrix = csr_array((weights.ravel(), (new.ravel(), cells.ravel())), (math.prod(shape), math.prod(source.shape)))
     return lambda values: (matrix @ values.reshape(-1, matrix.shape[1]).T).T.reshape(*values.shape[:-2], *shape)
-
-
-def _centres(grid: Grid) -> tuple[np.ndarray, np.ndarray]:
-    return grid.latlon() if grid.cells else tuple(np.meshgrid(grid.y, grid.x, indexing="ij"))
 
 
 def _stretch(centres: Spots) -> list[float]:
@@ -179,7 +175,7 @@ def regridded(data: xr.Dataset, layout: Layout, coarser: bool = False) -> xr.Dat
         source = Grid.of(data, None if target.located else target.periodic[0] or None)
         if source.located != target.located:
             raise
-        centres = Spots.of(source, *_centres(target))
+        centres = Spots.of(source, *target.latlon())
         stretch = _stretch(centres)
         finer = min(stretch) > 1 - TOLERANCE and max(stretch) > 1.1
         if not (finer or coarser or _are_centres(centres)):

@@ -12,33 +12,39 @@ from ..config.times import HOUR, show_duration
 from ..data.axes import LEAD
 from ..verification.example import showcase
 from ..verification.metrics import CONVENTIONS, METRICS
-from ..verification.published import NOTES, TABLES
-from . import charts
-from .charts import Line, Scale
-from .tables import findings, summary, table_columns, title_of
+from ..verification.published import CONVENTION_BESIDE, NOTES, TABLES
+from .charts import Chart, Histogram, Line, Map, Reliability, Scale, Spectra, data_url
+from .figures import (
+    BLACK,
+    BLUE,
+    GREEN,
+    PINK,
+    STYLES,
+    is_spherical,
+    lead_unit,
+    map_aspect,
+    map_of,
+    over_leads,
+    score_curves,
+    score_line,
+)
+from .tables import compared, events_of, findings, limits, summary, title_of
 
 MOST_DRAWN = 12  # channels; the others get only their table
-BLUE, ORANGE, GREY, BLACK, GREEN, PINK = "#0072b2", "#d55e00", "#8a8a8a", "#111111", "#009e73", "#cc79a7"
-STYLES = {
-    "model": (BLUE, False),
-    "persistence": (ORANGE, True),
-    "climatology": (GREY, True),
-    "truth": (BLACK, False),
-    "members": (BLUE, False),
-    "ensemble mean": (GREEN, True),
-    "learned drift": (BLUE, False),
-    "true tendency": (BLACK, False),
-    "finite difference": (ORANGE, True),
-    "posterior mean": (BLUE, False),
-    "straight line": (ORANGE, True),
-}
 
 
 @dataclass
 class Panel:
     caption: str
-    image: str
-    scale: Scale | None = None  # for a map
+    chart: Chart
+
+    @property
+    def image(self) -> str:
+        return data_url(self.chart)
+
+    @property
+    def scale(self) -> Scale | None:
+        return self.chart.scale if isinstance(self.chart, Map) else None
 
 
 @dataclass
@@ -60,163 +66,179 @@ def render(scores: xr.Dataset, name: str) -> str:
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
     environment.filters["number"] = _number
     template = environment.from_string(files(__package__).joinpath("report.html").read_text(encoding="utf-8"))
+    if "latitude" in scores.coords:
+        extent = f"the data's own grid of {scores.sizes['y']} by {scores.sizes['x']} cells"
+    else:
+        extent = _place(scores, scores["y"].values[[0, -1]], scores["x"].values[[0, -1]])
     return template.render(
         name=name,
         summary=summary(scores),
+        limits=list(limits(scores)),
         attrs=scores.attrs,
         sections=sections,
         drawn=MOST_DRAWN,
         aspect=map_aspect(scores),
-        extent=_place(scores, *(scores[axis].values[[0, -1]] for axis in "yx")),
+        extent=extent,
+        has_events="event" in scores.dims,
     )
-
-
-def map_aspect(scores: xr.Dataset) -> float:
-    """A map's width over its height, true at its middle latitude."""
-    y, x = scores["y"].values, scores["x"].values
-    width, height = (np.ptp(axis) * len(axis) / (len(axis) - 1) for axis in (x, y))
-    return float(np.clip(width / height * (np.cos(np.deg2rad(y.mean())) if _spherical(scores) else 1), 0.5, 4))
-
-
-def _spherical(scores: xr.Dataset) -> bool:
-    return "units" in scores["y"].attrs
 
 
 def _place(scores: xr.Dataset, y: Iterable[float], x: Iterable[float]) -> str:
     """A point, or the ranges between two."""
-    if not _spherical(scores):
+    if not is_spherical(scores) and "latitude" not in scores.coords:
         return f"y {' to '.join(map(_number, y))}, x {' to '.join(map(_number, x))}"
     latitudes = (f"{abs(value):.4g}°{'S' if value < 0 else 'N'}" for value in y)
     longitudes = (f"{abs((value + 180) % 360 - 180):.4g}°{'W' if value % 360 > 180 else 'E'}" for value in x)
     return f"{' to '.join(latitudes)}, {' eastward to '.join(longitudes)}"
 
 
+def _number(value: float) -> str:
+    return f"{value:,.0f}" if 1000 <= abs(value) < 1e7 else f"{value:.3g}"
+
+
 def _blocks(channel: xr.Dataset, drawn: bool) -> Iterator[Block]:
     """A pooled variable has the curves, and its surfaces have the maps."""
     name = channel["channel"].item()
-    curves, maps = drawn and not channel["pooled_in"].item(), drawn and name in channel.indexes["field"]
+    curves = drawn and not channel["pooled_in"].item()
+    maps = drawn and name in channel.indexes["field"]
     channel = channel.sel(field=name) if maps else channel
     yield _scores(channel, curves)
+    yield from map(_event, events_of(channel))
     if curves:
         if channel["published_as"].item():
             yield _published(channel)
         if channel.attrs["members"] > 1:
             yield _ranks(channel)
-        yield _spectra(channel)
+        if channel["wavenumber"].attrs["resolved"] > 1:
+            yield _spectra(channel)
     if maps:
         yield _example(channel)
-        yield _plume(channel)
+        if channel["plume_truth"].notnull().all():
+            yield _plume(channel)
     if drawn and "tendency_map" in channel:
         yield _drift(channel, curves, maps)
     if drawn and "between_rmse" in channel:
         yield _between(channel, curves, maps)
     if maps and "noise_strength" in channel:
         note = "The standard deviation that the noise alone adds in one hour, as a root mean square over the starts."
-        yield Block(
-            "Learned diffusion", note, [_maps(["noise strength"], channel["noise_strength"].values[None], "positive")]
-        )
+        panels = _maps(channel, ["noise strength"], channel["noise_strength"].values[None], "positive")
+        yield Block("Learned diffusion", note, [panels])
 
 
 def _lines(x: np.ndarray, values: xr.DataArray, dim: str) -> list[Line]:
     return [Line(label, x, values.sel({dim: label}).values, *STYLES[label]) for label in values[dim].values]
 
 
-def _score_line(channel: xr.Dataset, metric: str, forecast: str) -> Line:
-    value, low, high = (channel[metric + end].sel(forecast=forecast).values for end in ("", "_low", "_high"))
-    return Line(forecast, channel[LEAD].values / HOUR, value, *STYLES[forecast], band=(low, high))
-
-
-def _maps(captions: Iterable[str], fields: np.ndarray, scale: str | Scale) -> list[Panel]:
+def _maps(channel: xr.Dataset, captions: Iterable[str], fields: np.ndarray, scale: str | Scale) -> list[Panel]:
     scale = Scale.of(fields, scale) if isinstance(scale, str) else scale
-    return [Panel(text, charts.map_image(each, scale), scale) for text, each in zip(captions, fields, strict=True)]
+    return [Panel(text, map_of(channel, each, scale)) for text, each in zip(captions, fields, strict=True)]
 
 
-def _number(value: float) -> str:
-    return f"{value:,.0f}" if 1000 <= abs(value) < 1e7 else f"{value:.3g}"
+def _table(part: xr.Dataset, shown: dict[str, list[str]], names: dict[str, str]) -> list[list[str]]:
+    """A row for each lead. The model's scores have their intervals on a second line."""
+    columns = [["lead", *map(show_duration, part[LEAD].values)], ["starts", *map(str, part["starts"].values)]]
+    for metric, forecasts in shown.items():
+        for forecast in forecasts:
+            columns.append([names[metric] if forecast == "model" else f"{forecast} {names[metric]}"])
+            numbers = (part[metric + end].sel(forecast=forecast).values for end in ("", "_low", "_high"))
+            for value, low, high in zip(*numbers, strict=True):
+                interval = f"\n{_number(low)} to {_number(high)}" if forecast == "model" and np.isfinite(low) else ""
+                columns[-1].append(_number(value) + interval)
+    return [list(row) for row in zip(*columns, strict=True)]
 
 
 def _scores(channel: xr.Dataset, curves: bool) -> Block:
-    columns = table_columns(channel)
-    lines = {column: _score_line(channel, *column) for column in columns}
-    table = [["lead", "starts", *(METRICS[m] if f == "model" else f"{f} {METRICS[m]}" for m, f in columns)]]
-    for index, (lead, starts) in enumerate(zip(channel[LEAD].values, channel["starts"].values, strict=True)):
-        table.append([show_duration(lead), str(starts)])
-        for line in lines.values():
-            assert line.band is not None
-            low, high = (_number(bound[index]) for bound in line.band)
-            shown = line.label == "model" and low != "nan"
-            table[-1].append(_number(line.y[index]) + f"\n{low} to {high}" * shown)
+    shown = compared(channel)
+    table = _table(channel, shown, METRICS)
     if not curves:
         return Block("Scores", "", table=table)
-    panels = []
-    for metric in dict.fromkeys(metric for metric, _ in columns):
-        own = [line for (other, _), line in lines.items() if other == metric]
-        panels.append(Panel(METRICS[metric], charts.curves(own, "lead (h)", float(metric == "spread_skill"))))
+    charts = {metric: score_curves(channel, metric, forecasts) for metric, forecasts in shown.items()}
     note = "Shading, and the range under a number, are 95% confidence intervals."
     if (channel["blocks"] < 2).any():
         note += " A lead has none where the period is too short to hold two independent forecasts."
-    return Block("Scores", note, [panels], [line for (metric, _), line in lines.items() if metric == "rmse"], table)
+    panels = [Panel(METRICS[metric], chart) for metric, chart in charts.items()]
+    return Block("Scores", note, [panels], charts["rmse"].lines, table)
+
+
+def _event(event: xr.Dataset) -> Block:
+    forecasts = event["forecast"].values.tolist()
+    curves = score_curves(event, "brier", forecasts)
+    panels = [Panel("Brier score", curves)]
+    for lead in showcase(event[LEAD].values):
+        probability, frequency, share = (
+            event[f"bin_{name}"].sel({LEAD: lead}).values for name in ("probability", "frequency", "share")
+        )
+        panels.append(Panel(f"reliability, +{show_duration(lead)}", Reliability(probability, frequency, share, BLUE)))
+    note = "Reliable probabilities lie on the diagonal. A dot's size shows how often its probability was given."
+    table = _table(event, {"brier": forecasts, "fair_brier": ["model"]}, {"brier": "Brier", "fair_brier": "fair Brier"})
+    return Block(event["event"].item(), note, [panels], curves.lines, table)
 
 
 def _published(channel: xr.Dataset) -> Block:
     key, panels = channel["published_as"].item(), []
+    source = "sqg" if key == "sqg" else "era5"
     reach = 4 * max(hours for rows in TABLES[key].values() for hours in rows)  # Beyond it, they would be specks.
     channel = channel.isel({LEAD: slice(max(1, int((channel[LEAD].values / HOUR <= reach).sum())))})
-    for column, metric in enumerate(("rmse", "crps"), 1):
-        lines = [_score_line(channel, CONVENTIONS["andrae"][metric], "model")]
+    for column, metric in enumerate(("rmse", "crps")):
+        lines = [score_line(channel, CONVENTIONS[CONVENTION_BESIDE[source]][metric], "model", HOUR)]
         for (label, rows), colour in zip(TABLES[key].items(), (BLACK, GREEN, PINK), strict=False):
-            points = np.array([(hours, *values) for hours, values in rows.items()], float)
-            points = points[np.isfinite(points[:, column])]
-            lines.append(Line(f"{label}, as published", points[:, 0], points[:, column], colour, dashed=True))
-        panels.append(Panel(METRICS[metric], charts.curves(lines, "lead (h)", 0)))
-    return Block("Beside published models", NOTES["sqg" if key == "sqg" else "era5"], [panels], lines)
+            hours, values = np.array([(lead, row[column]) for lead, row in rows.items() if row[column]]).T
+            lines.append(Line(f"{label}, as published", hours, values, colour, dashed=True))
+        panels.append(Panel(METRICS[metric], over_leads(lines, "h", 0)))
+    return Block("Beside published models", NOTES[source], [panels], lines)
 
 
 def _ranks(channel: xr.Dataset) -> Block:
     shares = channel["rank_histogram"]
     panels = [
-        Panel(f"+{show_duration(lead)}", charts.histogram(shares.sel({LEAD: lead}).values, BLUE))
+        Panel(f"+{show_duration(lead)}", Histogram(shares.sel({LEAD: lead}).values, BLUE))
         for lead in showcase(channel[LEAD].values)
     ]
     note = "A calibrated ensemble is flat at 1. A U is too narrow, a dome too wide, and a slope biased."
     return Block("Rank histograms", note, [panels])
 
 
-def _spectrum(caption: str, power: xr.DataArray, dim: str) -> tuple[Panel, list[Line]]:
+def _spectrum(power: xr.DataArray, dim: str) -> Spectra:
     attrs = power["wavenumber"].attrs
     power = power.isel(wavenumber=slice(1, attrs["resolved"] + 1))
-    lines = _lines(power["wavenumber"].values, power, dim)
-    return Panel(caption, charts.log_curves(lines, attrs["long_name"])), lines
+    return Spectra(_lines(power["wavenumber"].values, power, dim), attrs["long_name"])
 
 
 def _spectra(channel: xr.Dataset) -> Block:
-    power = channel["spectrum"].isel(source=slice(None if channel.attrs["members"] > 1 else 2))
+    power = channel["spectrum"]
+    if channel.attrs["members"] == 1:
+        power = power.drop_sel(source="ensemble mean")
     leads = showcase(channel[LEAD].values)
-    drawn = [_spectrum(f"power at +{show_duration(lead)}", power.sel({LEAD: lead}), "source") for lead in leads]
+    charts = {f"power at +{show_duration(lead)}": _spectrum(power.sel({LEAD: lead}), "source") for lead in leads}
     note = (
         "Realistic members follow the truth at every scale. An ensemble's mean loses the scales that it cannot predict."
     )
-    return Block("Spectra", note, [[panel for panel, _ in drawn]], drawn[0][1])
+    panels = [Panel(caption, chart) for caption, chart in charts.items()]
+    return Block("Spectra", note, [panels], next(iter(charts.values())).lines)
 
 
 def _example(channel: xr.Dataset) -> Block:
     example, rows = channel["example"], []
-    names = example["panel"].values.tolist() if channel.attrs["members"] > 1 else ["truth", "forecast"]
     states = Scale.of(example.sel(panel="truth").values, "state")
-    for lead, fields in zip(example["example_lead"].values, example.values, strict=True):
-        captions = [f"{name}, +{show_duration(lead)}" for name in names]
-        rows.append(_maps(captions[:4], fields[:4], states))
-        if "spread" in names:
-            rows[-1] += _maps(captions[4:], fields[4:], "positive")
+    for lead in example["example_lead"].values:
+        rows.append([])
+        for name in example["panel"].values.tolist():
+            fields = example.sel(example_lead=lead, panel=[name]).values
+            shown = "forecast" if name == "ensemble mean" and channel.attrs["members"] == 1 else name
+            scale = "positive" if name == "spread" else states
+            rows[-1] += _maps(channel, [f"{shown}, +{show_duration(lead)}"], fields, scale)
     return Block("One forecast", f"From {example.attrs['initial_time']}.", rows)
 
 
 def _plume(channel: xr.Dataset) -> Block:
-    hours, plume = channel["plume_lead"].values / HOUR, channel["plume"]
-    lines = [Line("members" * (i == 0), hours, each, BLUE + "90", width=0.8) for i, each in enumerate(plume.values.T)]
-    lines += [Line("truth", hours, channel["plume_truth"].values, *STYLES["truth"])]
-    place = _place(channel, [plume.attrs["place_y"]], [plume.attrs["place_x"]])
-    panel = Panel(place, charts.curves(lines, "lead (h)"))
+    plume, (name, unit) = channel["plume"], lead_unit(channel["plume_lead"].values)
+    leads = channel["plume_lead"].values / unit
+    lines = [
+        Line("" if number else "members", leads, course, BLUE + "90", width=0.8)
+        for number, course in enumerate(plume.values.T)
+    ]
+    lines.append(Line("truth", leads, channel["plume_truth"].values, *STYLES["truth"]))
+    panel = Panel(_place(channel, [plume.attrs["place_y"]], [plume.attrs["place_x"]]), over_leads(lines, name))
     return Block("Plume", "The same forecast in one cell, at the scored leads.", [[panel]], lines)
 
 
@@ -229,29 +251,33 @@ def _drift(channel: xr.Dataset, curves: bool, maps: bool) -> Block:
         table.append([rate, *map(_number, (size.values[index], *errors))])
     note = f"Rates of change per hour, at {size.attrs['starts']} starts; the maps show the first."
     if "finite difference" in rates:
-        note += (
-            f" The finite difference looks {channel.attrs['interval_hours']:g} h ahead, and blurs what moves faster."
-        )
+        note += f" The finite difference looks {_interval(channel)} ahead, and blurs what moves faster."
     block = Block("Learned drift", note, table=table)
-    if curves:
-        panel, block.legend = _spectrum("power", channel["tendency_spectrum"], "rate")
-        block.rows.append([panel])
+    if curves and channel["wavenumber"].attrs["resolved"] > 1:
+        chart = _spectrum(channel["tendency_spectrum"], "rate")
+        block.rows.append([Panel("power", chart)])
+        block.legend = chart.lines
     if maps:
         fields = channel["tendency_map"].values
         captions = rates + [f"drift less {reference}" for reference in references]
-        block.rows.append(_maps(captions, np.concatenate([fields, fields[0] - fields[1:]]), Scale.of(fields, "signed")))
+        with_errors = np.concatenate([fields, fields[0] - fields[1:]])
+        block.rows.append(_maps(channel, captions, with_errors, Scale.of(fields, "signed")))
     return block
 
 
 def _between(channel: xr.Dataset, curves: bool, maps: bool) -> Block:
     *_, finding = findings(channel)
-    note = f"Both estimates know the states {channel.attrs['interval_hours']:g} h apart. {finding}"
-    block = Block("States in between", note)
+    block = Block("States in between", f"Both estimates know the states {_interval(channel)} apart. {finding}")
     if curves:
-        block.legend = _lines(channel["offset"].values / HOUR, channel["between_rmse"], "interpolation")
-        block.rows.append([Panel("RMSE", charts.curves(block.legend, "hours into the interval", 0))])
+        name, unit = lead_unit(channel["offset"].values)
+        block.legend = _lines(channel["offset"].values / unit, channel["between_rmse"], "interpolation")
+        block.rows.append([Panel("RMSE within the interval", over_leads(block.legend, name, 0))])
     if maps:
         errors = channel["between_error_map"]
         captions = [f"{name}'s error, +{errors.attrs['offset_hours']:g}h" for name in errors["interpolation"].values]
-        block.rows.append(_maps(captions, errors.values, "signed"))
+        block.rows.append(_maps(channel, captions, errors.values, "signed"))
     return block
+
+
+def _interval(channel: xr.Dataset) -> str:
+    return show_duration(np.timedelta64(round(3600 * channel.attrs["interval_hours"]), "s"))

@@ -8,16 +8,35 @@ import numpy as np
 import xarray as xr
 
 from ..config.checks import check_choice
-from ..config.times import HOUR, show_duration, show_span
+from ..config.times import HOUR, show_duration
 from ..data.axes import LEAD
 from ..verification.metrics import CONVENTIONS, METRICS
+
+BRIER = ("brier", "fair_brier")
+COLUMN = 12  # characters
 
 
 def summary(scores: xr.Dataset) -> str:
     members, scored, available = (scores.attrs[name] for name in ("members", "scored_starts", "available_starts"))
     size = f"{members} members" if members > 1 else "A deterministic forecast"
+    starts = f"{scored} starts" if scored > 1 else "1 start"
     share = f" (of {available})" if scored < available else ""
-    return f"{size}, from {scored} start{'s' if scored > 1 else ''}{share}: {show_span(scores['time'].values)}"
+    return f"{size}, from {starts}{share}: {scores.attrs['initial_times']}"
+
+
+def limits(scores: xr.Dataset) -> Iterator[str]:
+    """What the scores leave out, in a sentence each."""
+    attrs = scores.attrs
+    if "region" in attrs:
+        south, north, west, east = attrs["region"]
+        located = "latitude" in scores.coords or "units" in scores["y"].attrs
+        y, x = ("latitude", "longitude") if located else ("y", "x")
+        yield f"Only the cells at {y} {south:g} to {north:g} and {x} {west:g} to {east:g} are scored."
+    if "boundary_cells" in attrs:
+        yield (
+            f"The boundary, {attrs['boundary_cells']} cells wide, is not scored. "
+            f"It came from {attrs['boundary_source'].rstrip('.')}."
+        )
 
 
 def title_of(channel: xr.Dataset) -> str:
@@ -26,34 +45,54 @@ def title_of(channel: xr.Dataset) -> str:
     return f"{name} ({unit})" if unit else name
 
 
-def table_columns(scores: xr.Dataset) -> list[tuple[str, str]]:
-    """The (metric, forecast) pairs worth a column."""
-    own = ["spread_skill", "bias"] if scores.attrs["members"] > 1 else ["bias"]
-    compared = [(metric, str(forecast)) for metric in ("rmse", "crps") for forecast in scores["forecast"].values]
-    return compared + [(metric, "model") for metric in own]
+def compared(scores: xr.Dataset) -> dict[str, list[str]]:
+    """The metrics that are worth showing, and for each the forecasts."""
+    everyone = scores["forecast"].values.tolist()
+    shown = {"rmse": everyone, "crps": everyone}
+    if scores.attrs["members"] > 1:
+        shown["spread_skill"] = ["model"]
+    shown["bias"] = ["model"]
+    if "acc" in scores:
+        shown["acc"] = ["model", "persistence"]
+    return shown
+
+
+def events_of(channel: xr.Dataset) -> list[xr.Dataset]:
+    """The part of one channel of a result about each of its events."""
+    if "event" not in channel.dims:
+        return []
+    own = np.flatnonzero(channel["event_channel"].values == channel["channel"].item())
+    return [channel.isel(event=index) for index in own]
 
 
 def score_table(scores: xr.Dataset, convention: str = "fair") -> str:
     """The result of `sdecast.score` as text, with one block for each channel. `convention` is "fair" or "andrae"."""
     check_choice("convention", convention, CONVENTIONS)
-    columns = table_columns(scores)
-    lines = [summary(scores) + ", in the convention of Andrae et al." * (convention == "andrae")]
-    lines += [scores.attrs["overlap"]] * bool(scores.attrs["overlap"])
+    lines = [summary(scores)]
+    if convention == "andrae":
+        lines[0] += ", in the convention of Andrae et al."
+    lines += filter(None, [scores.attrs["overlap"], *limits(scores)])
+    groups = {METRICS[metric]: (CONVENTIONS[convention][metric], own) for metric, own in compared(scores).items()}
     for index in range(scores.sizes["channel"]):
         channel = scores.isel(channel=index)
-        lines += [
-            "",
-            title_of(channel),
-            f"{'':14}" + "".join(f"{METRICS[metric] * (forecast == 'model'):>13}" for metric, forecast in columns),
-            f"{'lead':>7}{'starts':>7}" + "".join(f"{forecast:>13}" for _, forecast in columns),
-        ]
-        values = [
-            channel[CONVENTIONS[convention][metric]].sel(forecast=forecast).values for metric, forecast in columns
-        ]
-        for lead, starts, *row in zip(scores[LEAD].values, scores["starts"].values, *values, strict=True):
-            lines.append(f"{show_duration(lead):>7}{starts:7}" + "".join(f"{value:13.4g}" for value in row))
-        lines += findings(channel)
+        lines += ["", title_of(channel), *_rows(channel, groups), *findings(channel)]
+        for event in events_of(channel):
+            brier = {"Brier": ("brier", event["forecast"].values.tolist()), "fair Brier": ("fair_brier", ["model"])}
+            lines += ["", event["event"].item(), *_rows(event, brier)]
     return "\n".join(lines)
+
+
+def _rows(part: xr.Dataset, groups: dict[str, tuple[str, list[str]]]) -> list[str]:
+    """Two lines of headings, and one for each lead. `groups` gives each heading its variable and its forecasts."""
+    headings, names, columns = "", "", []
+    for heading, (variable, forecasts) in groups.items():
+        headings += f" {heading:>{COLUMN}}".ljust((COLUMN + 1) * len(forecasts))
+        names += "".join(f" {forecast:>{COLUMN}}" for forecast in forecasts)
+        columns += [part[variable].sel(forecast=forecast).values for forecast in forecasts]
+    lines = [f"{'':14}{headings}".rstrip(), f"{'lead':>7}{'starts':>7}{names}"]
+    for lead, starts, *row in zip(part[LEAD].values, part["starts"].values, *columns, strict=True):
+        lines.append(f"{show_duration(lead):>7}{starts:7}" + "".join(f" {value:{COLUMN}.4g}" for value in row))
+    return lines
 
 
 def findings(channel: xr.Dataset) -> Iterator[str]:
@@ -69,17 +108,32 @@ def findings(channel: xr.Dataset) -> Iterator[str]:
 
 
 def write_csv(scores: xr.Dataset, path: Path) -> None:
-    metrics = dict.fromkeys(name for convention in CONVENTIONS.values() for name in convention.values())
-    names = [*metrics, *(f"{metric}_{bound}" for metric in metrics for bound in ("low", "high"))]
-    values = np.stack([scores[name].transpose("forecast", "channel", LEAD).values for name in names], -1)
-    forecasts, channels, units = (scores[name].values.tolist() for name in ("forecast", "channel", "unit"))
-    hours, starts = scores[LEAD].values / HOUR, scores["starts"].values
+    """A row for each forecast, channel and lead. After them, each event has rows that hold only its Brier scores."""
+    metrics = dict.fromkeys(name for each in CONVENTIONS.values() for name in each.values() if name in scores)
+    channels = [scores.isel(channel=index) for index in range(scores.sizes["channel"])]
+    events = [event for channel in channels for event in events_of(channel)]
+    of_channels, of_events = (
+        [*names, *(f"{name}_{bound}" for name in names for bound in ("low", "high"))] for names in (metrics, BRIER)
+    )
+    columns = ["forecast", "channel", "unit", "lead_hours", "starts", *of_channels]
+    if events:
+        columns += ["event", *of_events]
     with path.open("w", newline="", encoding="utf-8") as stream:
-        writer = csv.writer(stream)
-        writer.writerow(["forecast", "channel", "unit", "lead_hours", "starts", *names])
-        for i, j, k in np.ndindex(values.shape[:3]):
-            numbers = ["" if np.isnan(value) else value for value in values[i, j, k].tolist()]
-            writer.writerow([forecasts[i], _text(channels[j]), _text(units[j]), hours[k], starts[k], *numbers])
+        writer = csv.DictWriter(stream, columns)
+        writer.writeheader()
+        for parts, names in (channels, of_channels), (events, of_events):
+            for forecast in scores["forecast"].values.tolist():
+                for part in parts:
+                    writer.writerows(_records(part.sel(forecast=forecast), names))
+
+
+def _records(part: xr.Dataset, names: list[str]) -> Iterator[dict[str, object]]:
+    labels = ["forecast", "channel", "unit", *(["event"] if names[0] in BRIER else [])]
+    texts = {label: _text(part[label].item()) for label in labels}
+    values = np.stack([part[name].values for name in names], -1).tolist()
+    for lead, starts, row in zip(part[LEAD].values, part["starts"].values, values, strict=True):
+        numbers = {name: value for name, value in zip(names, row, strict=True) if not np.isnan(value)}
+        yield {**texts, "lead_hours": lead / HOUR, "starts": starts, **numbers}
 
 
 def _text(value: str) -> str:

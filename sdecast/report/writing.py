@@ -5,15 +5,16 @@ from pathlib import Path
 
 import xarray as xr
 
-from ..storage.files import check_output, new_files
+from ..storage.claim import claimed
+from ..storage.files import check_output, netcdf_errors, new_files
 from .tables import write_csv
 
-NETCDF, TABLE, PICTURE, PAGE = "scores.nc", "scores.csv", "forecast.png", "report.html"
+FILES = NETCDF, TABLE, PICTURE, PAGE = "scores.nc", "scores.csv", "forecast.png", "report.html"
 
 
 def check_report_output(folder: Path, overwrite: bool) -> None:
     """Any folder will do, the model's own included, as long as no earlier report is lost unasked."""
-    for name in TABLE, NETCDF, PICTURE, PAGE:
+    for name in FILES:
         check_output(folder / name, overwrite)
 
 
@@ -25,9 +26,11 @@ def write_report(
     from .picture import draw
 
     folder = Path(folder).expanduser()
-    check_report_output(folder, overwrite)
-    with new_files(folder) as staging:
-        scores.to_netcdf(staging / NETCDF)
-        write_csv(scores, staging / TABLE)
-        draw(scores, staging / PICTURE)
-        (staging / PAGE).write_text(render(scores, name), encoding="utf-8", errors="replace")
+    with claimed(folder):
+        check_report_output(folder, overwrite)
+        with new_files(folder) as staging:
+            with netcdf_errors(folder / NETCDF):
+                scores.to_netcdf(staging / NETCDF)
+            write_csv(scores, staging / TABLE)
+            draw(scores, staging / PICTURE)
+            (staging / PAGE).write_text(render(scores, name), encoding="utf-8", errors="replace")

@@ -1,6 +1,7 @@
 """What a continuous-time model has learned, apart from its forecasts: its drift, its noise and its posterior."""
 
 import warnings
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,16 +10,16 @@ import xarray as xr
 from torch import Tensor
 
 from ..config.times import HOUR
-from ..data.axes import spread_evenly, time_name, times_of
-from ..data.layout import Layout, Variable
+from ..data.axes import dates_of, spread_evenly, time_name
+from ..data.layout import Layout
 from ..data.series import Series
 from ..data.units import same_units
 from ..model.model import Model
 from ..storage import ranks
+from .area import Area
 from .cases import Cases
 from .channels import pooling
 from .metrics import area_mean
-from .spectra import power_spectrum
 from .tally import Tally
 
 TENDENCY = "tendency"
@@ -36,16 +37,22 @@ def true_tendency(data: xr.Dataset, layout: Layout) -> np.ndarray | None:
         needed = " or ".join(repr(f"{variable.units} {rate}") for rate in PER_HOUR)
         warnings.warn(f"{TENDENCY!r} is left out: its unit is {units!r}, but must be {needed}.", stacklevel=4)
         return None
-    field = data[[TENDENCY]].assign_coords(time=times_of(data).min())
-    return factors[0] * Layout(layout.grid, (Variable(TENDENCY, units, variable.levels),)).read(field)[:, 0, 0]
+    field = data[[TENDENCY]].assign_coords(time=dates_of(data).min())
+    of_tendency = replace(layout, variables=(replace(variable, name=TENDENCY, units=units),))
+    return factors[0] * of_tendency.read(field)[:, 0, 0]
 
 
 class Diagnostics:
     """The diagnostics at an even spread of the scored starts, each where the data allow it."""
 
-    def __init__(self, model: Model, data: xr.Dataset, cases: Cases):
-        self.model, self.data, self.pooling = model, data, pooling(model.layout)
-        self.weights = torch.from_numpy(model.layout.grid.weights())
+    @classmethod
+    def of(cls, model: Model, data: xr.Dataset, cases: Cases, area: Area) -> "Diagnostics | None":
+        """None unless the model is continuous in time and moves by its state alone."""
+        return cls(model, data, cases, area) if model.dynamics.continuous and not model.driven else None
+
+    def __init__(self, model: Model, data: xr.Dataset, cases: Cases, area: Area):
+        self.model, self.data, self.area = model, data, area
+        self.pooling, self.weights = pooling(model.layout), area.weights
         self.cases = cases = cases.only(spread_evenly(len(cases), MOST_STARTS))
         self.has_end = np.isin(cases.times + model.interval, cases.truth_times)
 
@@ -55,7 +62,8 @@ class Diagnostics:
         self.has_drift = np.ones(len(cases), bool) if self.true is None else at_first
         self.differenced = bool((self.has_drift & self.has_end).any())
         self.has_drift = self.has_drift & (self.has_end | (not self.differenced))
-        self.references = ["true tendency"] * (self.true is not None) + ["finite difference"] * self.differenced
+        at_hand = {"true tendency": self.true is not None, "finite difference": self.differenced}
+        self.references = [name for name, found in at_hand.items() if found]
 
         bounds = np.searchsorted(cases.truth_times, [cases.times, cases.times + model.interval])
         inside = [
@@ -73,7 +81,7 @@ class Diagnostics:
         if not share:
             return
         later = cases.times[share, None] + np.array([0 * HOUR, self.model.interval, *self.offsets])
-        series = Series.open(self.data, self.model.layout, np.intersect1d(later, cases.truth_times))
+        series = Series.open(self.data, self.model.layout, np.intersect1d(later, cases.truth_times), exact_mask=False)
         for start in share:
             run, time = cases.runs[start], cases.times[start]
             before = torch.from_numpy(series.at(run, time))
@@ -88,9 +96,10 @@ class Diagnostics:
         """A method of the dynamics, for one start."""
         dynamics = self.model.dynamics
         result = getattr(dynamics, method)(*(x[None].to(dynamics.device) for x in states), np.array([time]), **options)
-        if not result.isfinite().all():
+        result = result.squeeze(-4).cpu()
+        if not np.isfinite(result.numpy()[..., self.model.layout.valid]).all():
             raise FloatingPointError(f"The model's {method} is not finite. Train it again.")
-        return result.squeeze(-4).cpu()
+        return result
 
     def _add_drift(self, tally: Tally, start: int, before: Tensor, after: Tensor) -> None:
         fields = [self._ask("tendency", self.cases.times[start], before)]
@@ -101,7 +110,7 @@ class Diagnostics:
         rates = torch.stack(fields).double()
         tally.add("tendency_square", area_mean(rates.square(), self.weights))
         tally.add("tendency_error", area_mean((rates[:, None] - rates[1:]).square(), self.weights))
-        tally.add("tendency_spectrum", power_spectrum(rates, self.model.layout.grid))
+        tally.add("tendency_spectrum", self.area.spectrum(rates))
         if start == self.has_drift.argmax():
             tally.add("tendency_map", rates.float().numpy())
 
@@ -121,13 +130,13 @@ class Diagnostics:
         def root(key: Any) -> np.ndarray:
             return np.sqrt(tally.mean(key) @ self.pooling.T)
 
-        maps = ("field", "y", "x")
+        maps, blanked = ("field", "y", "x"), self.area.blanked
         result: dict[str, Any] = {
-            "noise_strength": (maps, np.sqrt(tally.mean("noise"))),
+            "noise_strength": (maps, blanked(np.sqrt(tally.mean("noise")))),
             "rate": ["learned drift", *self.references],
             "tendency_rms": (("rate", "channel"), root("tendency_square"), {"starts": int(self.has_drift.sum())}),
             "tendency_spectrum": (("rate", "channel", "wavenumber"), self.pooling @ tally.mean("tendency_spectrum")),
-            "tendency_map": (("rate", *maps), tally.sums["tendency_map"]),
+            "tendency_map": (("rate", *maps), blanked(tally.sums["tendency_map"])),
         }
         if self.references:
             result["reference"] = self.references
@@ -137,11 +146,11 @@ class Diagnostics:
             errors = np.stack([root(("between", offset)) for offset in self.offsets], 1)
             result |= {
                 "interpolation": ["posterior mean", "straight line"],
-                "offset": self.offsets,
+                "offset": self.offsets.astype("m8[ns]"),
                 "between_rmse": (("interpolation", "offset", "channel"), errors),
                 "between_error_map": (
                     ("interpolation", *maps),
-                    tally.sums["between_map", shown],
+                    blanked(tally.sums["between_map", shown]),
                     {"offset_hours": shown / HOUR},
                 ),
             }

@@ -3,11 +3,14 @@
 from collections.abc import Callable
 
 import numpy as np
+from scipy.special import stdtrit
 
 from ..config.times import DAY
 
 LEVEL = 0.95
 MOST_BLOCKS = 24
+SIGNED = ("bias", "acc")
+AT_MOST_ONE = ("acc", "brier", "fair_brier")
 
 Scores = dict[str, np.ndarray]
 
@@ -26,27 +29,22 @@ def blocks_of(runs: np.ndarray, times: np.ndarray, lead: np.timedelta64) -> np.n
     return (run * parts + part) % MOST_BLOCKS
 
 
-def student_quantile(freedom: int) -> float:
-    """The half-width of the central LEVEL of Student's t. With t = sqrt(n) tan(a), a's density is cos(a)^(n - 1)."""
-    edges = np.linspace(0, np.pi / 2, 4001)
-    mass = np.cumsum(np.cos((edges[1:] + edges[:-1]) / 2) ** (freedom - 1))
-    return float(freedom**0.5 * np.tan(np.interp(LEVEL, mass / mass[-1], edges[1:])))
-
-
 def with_intervals(sums: np.ndarray, counts: np.ndarray, finalise: Callable[[np.ndarray], Scores]) -> Scores:
     """Each score, and as NAME_low and NAME_high its interval, from each block's summed terms and number of starts.
 
-    Scores other than bias cannot be negative, so their intervals are even in the logarithm. One block gives NaN.
+    Scores that cannot be negative get intervals that are even in the logarithm. One block gives NaN.
     """
     sums, counts = sums[counts > 0], counts[counts > 0]
     total, blocks = sums.sum(0), len(sums)
     result = finalise(total / counts.sum())
     with np.errstate(divide="ignore", invalid="ignore", over="ignore"):
         without = finalise((total - sums) / (counts.sum() - counts).reshape(-1, *[1] * total.ndim))
-        factor = student_quantile(blocks - 1) * (blocks - 1) ** 0.5 if blocks > 1 else np.nan
+        factor = stdtrit(blocks - 1, (1 + LEVEL) / 2) * (blocks - 1) ** 0.5 if blocks > 1 else np.nan
         for name, value in list(result.items()):
             half = factor * without[name].std(0)
             ratio = np.exp(half / np.where(value > 0, value, 1))
-            bounds = (value - half, value + half) if name == "bias" else (value / ratio, value * ratio)
+            bounds = np.array([value - half, value + half] if name in SIGNED else [value / ratio, value * ratio])
+            if name in AT_MOST_ONE:
+                bounds = bounds.clip(-1, 1)
             result[f"{name}_low"], result[f"{name}_high"] = bounds
     return result

@@ -1,13 +1,13 @@
-"""Ensemble scores. Each forecast gives area means that add up; roots and ratios are taken once, at the end."""
+"""The formulas of the scores. Each forecast gives area means that add up; roots and ratios are taken last."""
 
 import numpy as np
 import torch
 from torch import Tensor
 
-METRICS = {"rmse": "RMSE", "crps": "CRPS", "spread_skill": "spread/skill", "bias": "bias"}
+METRICS = {"rmse": "RMSE", "crps": "CRPS", "spread_skill": "spread/skill", "bias": "bias", "acc": "ACC"}
 CONVENTIONS = {
     "fair": {metric: metric for metric in METRICS},
-    "andrae": {"rmse": "andrae_rmse", "crps": "andrae_crps", "spread_skill": "andrae_spread_skill", "bias": "bias"},
+    "andrae": {name: f"andrae_{name}" if name in ("rmse", "crps", "spread_skill") else name for name in METRICS},
 }
 """For each convention, the name under which a result holds each metric."""
 
@@ -28,8 +28,8 @@ def gaussian_crps(mean: Tensor, std: Tensor, truth: Tensor) -> Tensor:
 
 
 def area_mean(fields: Tensor, weights: Tensor) -> np.ndarray:
-    """The mean over the last two axes, for `weights` of mean 1."""
-    return (fields * weights).mean((-2, -1)).cpu().numpy()
+    """The mean over the last two axes, for `weights` of mean 1. Cells of weight 0 may hold anything."""
+    return torch.where(weights > 0, fields * weights, 0).mean((-2, -1)).cpu().numpy()
 
 
 def ensemble_terms(members: Tensor, truth: Tensor, weights: Tensor) -> np.ndarray:
@@ -39,7 +39,8 @@ def ensemble_terms(members: Tensor, truth: Tensor, weights: Tensor) -> np.ndarra
     M^2. The variance is unbiased and inflated by (M + 1) / M, so that a calibrated ensemble has spread/skill 1.
     """
     members, count = members.double(), len(members)
-    mean, crps = members.mean(0), fair_crps(members, truth)
+    mean = members.mean(0)
+    crps = fair_crps(members, truth)
     variance = (members - mean).square().sum(0) * (count + 1) / (count * max(1, count - 1))
     biased_crps = crps.lerp((members - truth).abs().mean(0), 1 / count)
     return area_mean(torch.stack([(mean - truth).square(), crps, variance, mean - truth, biased_crps]), weights)
@@ -59,17 +60,45 @@ def with_roots(terms: np.ndarray) -> np.ndarray:
 
 
 def finalise(mean_terms: np.ndarray) -> dict[str, np.ndarray]:
-    """The scores named in METRICS, from terms shaped (..., term, channel) that are averaged over starts."""
-    squared_error, crps, variance, error = np.moveaxis(mean_terms, -2, 0)[:4]
+    """RMSE, CRPS, spread/skill and bias, from terms shaped (..., term, channel) that are averaged over starts."""
+    squared_error, crps, variance, error, *_ = np.moveaxis(mean_terms, -2, 0)
     with np.errstate(divide="ignore", invalid="ignore"):
         spread_skill = np.sqrt(variance / squared_error)
     return {"rmse": np.sqrt(squared_error), "crps": crps, "spread_skill": spread_skill, "bias": error}
 
 
 def in_both_conventions(mean_terms: np.ndarray) -> dict[str, np.ndarray]:
-    """Every score named in CONVENTIONS, from the results of `with_roots`, averaged over starts."""
-    crps, rmse, spread_skill = np.moveaxis(mean_terms, -2, 0)[4:]
+    """Those scores in both CONVENTIONS, from the results of `with_roots`, averaged over starts."""
+    *_, crps, rmse, spread_skill = np.moveaxis(mean_terms, -2, 0)
     return finalise(mean_terms) | {"andrae_rmse": rmse, "andrae_crps": crps, "andrae_spread_skill": spread_skill}
+
+
+def anomaly_terms(forecast: Tensor, truth: Tensor, usual: Tensor, weights: Tensor) -> np.ndarray:
+    """Area means, (3, channel), of the product and the squares of two fields' departures from the `usual` one."""
+    ours, theirs = forecast.double() - usual, truth.double() - usual
+    return area_mean(torch.stack([ours * theirs, ours.square(), theirs.square()]), weights)
+
+
+def anomaly_correlation(mean_terms: np.ndarray) -> dict[str, np.ndarray]:
+    """The uncentred anomaly correlation. It is NaN for a forecast that has no anomaly."""
+    product, forecast_square, truth_square = np.moveaxis(mean_terms, -2, 0)
+    with np.errstate(divide="ignore", invalid="ignore"):
+        return {"acc": product / np.sqrt(forecast_square * truth_square)}
+
+
+def brier_terms(chance: Tensor, happened: Tensor, weights: Tensor, members: int = 1) -> np.ndarray:
+    """Area means, (2, event), of the Brier score and of its fair form (Ferro 2014).
+
+    Where `chance` is the share of so many `members`, the fair form takes out the part that is due to their number.
+    """
+    brier = (chance - happened.double()).square()
+    sampling = chance * (1 - chance) / (members - 1) if members > 1 else 0
+    return area_mean(torch.stack([brier, brier - sampling]), weights)
+
+
+def brier_scores(mean_terms: np.ndarray) -> dict[str, np.ndarray]:
+    brier, fair = np.moveaxis(mean_terms, -2, 0)
+    return {"brier": brier, "fair_brier": fair}
 
 
 def rank_shares(members: Tensor, truth: Tensor, weights: Tensor) -> np.ndarray:

@@ -37,19 +37,19 @@ TABLES: dict[str, dict[str, dict[int, tuple[float, float | None]]]] = {
     "sqg": {"SDECast": {6: (1.28, 0.717)}, "flow matching": {6: (0.832, 0.441)}},
 }
 _PAPER = "Marchenko, Andrae, Lindsten and Naesseth (SDECast)"
-_CONVENTION = (
-    "Our curve here follows the convention of Andrae et al.: the CRPS that favours large ensembles, and a root for "
-    "each initial time."
-)
+# The convention in which our scores are drawn beside each set of figures
+CONVENTION_BESIDE = {"era5": "andrae", "sqg": "fair"}
 NOTES = {
     "era5": (
         "The periods differ, and perhaps the analyses, so this is a guide and not a ranking: the published models were "
         f"trained on decades of ERA5 and tested on 2018. SDECast's figures are from {_PAPER}; ARCI-24-1h's and AR-1h's "
-        f"are from Andrae et al. (Continuous Ensemble Weather Forecasting with Diffusion Models). {_CONVENTION}"
+        "are from Andrae et al. (Continuous Ensemble Weather Forecasting with Diffusion Models). "
+        "Our curve here follows their convention: the CRPS that favours large ensembles, and a root for each start."
     ),
     "sqg": (
         f"The figures are from {_PAPER}, in kelvin by our inference. They come from other simulated runs, and from "
-        f"U-Nets that have no advection built in, so this is a guide and not a ranking. {_CONVENTION}"
+        "U-Nets that have no advection built in, so this is a guide and not a ranking. Our curve is the same as above, "
+        "with the fair CRPS."
     ),
 }
 _UNITS = {"z500": "m2 s-2", "t850": "K", "t2m": "K", "u10": "m s-1", "v10": "m s-1"}
@@ -62,13 +62,15 @@ def published_tables(layout: Layout) -> list[str]:
     weatherbench = weatherbench and np.allclose(grid.y, (np.arange(32) - 15.5) * 5.625, atol=0.1)
     benchmark = grid.shape == (64, 64) and np.isclose(grid.x[1] - grid.x[0], 2e7 / 64)
     levels = [(variable, level) for variable in layout.variables for level in variable.levels or [None]]
-    return [_era5_key(*each) if weatherbench else "" for each in levels] + [
-        "sqg" if benchmark and variable.name == "theta" and same_units(variable.units, "K") else ""
-        for variable in pooled_variables(layout)
-    ]
+    keys = [_era5_key(variable, level) if weatherbench else "" for variable, level in levels]
+    for variable in pooled_variables(layout):
+        keys.append("sqg" if benchmark and variable.name == "theta" and same_units(variable.units, "K") else "")
+    return keys
 
 
 def _era5_key(variable: Variable, level: float | None) -> str:
     quantity, named = identify(variable.name)
+    if variable.level_kind not in ("", "pressure"):
+        return ""
     keys = (key for key in _UNITS if identify(key) == (quantity, named or level))
     return next((key for key in keys if same_units(variable.units, _UNITS[key])), "")

@@ -31,7 +31,7 @@ def power_spectrum(fields: Tensor | np.ndarray, grid: Grid) -> np.ndarray:
         taper = torch.hann_window(columns + 2, periodic=False).to(fields)[1:-1]
         fields = (fields - fields.mean(-1, keepdim=True)) * taper / taper.square().mean().sqrt()
     power = _squared(torch.fft.rfft(fields, norm="forward")) * mirrored
-    return (power * torch.from_numpy(grid.weights()).to(fields)).mean(-2).cpu().numpy()
+    return (power * torch.from_numpy(grid.weights().mean(1, keepdims=True)).to(fields)).mean(-2).cpu().numpy()
 
 
 def _squared(spectrum: Tensor) -> Tensor:
@@ -41,6 +41,10 @@ def _squared(spectrum: Tensor) -> Tensor:
 def wavenumbers(grid: Grid) -> tuple[str, np.ndarray, dict[str, str | int]]:
     """The coordinate of `power_spectrum`'s last axis. Shells above its attribute `resolved` are cut by the corners."""
     count = len(power_spectrum(np.zeros(grid.shape), grid))
-    zonal = "zonal wavenumber" if grid.periodic[1] else "waves across the region"
-    name, resolved = ("wavenumber shell", max(grid.shape) // 2) if all(grid.periodic) else (zonal, count - 1)
+    if all(grid.periodic):
+        name, resolved = "wavenumber shell", max(grid.shape) // 2
+    elif grid.periodic[1]:
+        name, resolved = "zonal wavenumber", count - 1
+    else:
+        name, resolved = "waves across the region", count - 1
     return "wavenumber", np.arange(count), {"long_name": name, "resolved": resolved}

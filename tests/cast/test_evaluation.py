@@ -213,7 +213,7 @@ def test_a_diverging_member_is_never_scored(model, weather, monkeypatch, value):
         ({"start": "2022-01-01"}, "no time from 2022-01-01"),
         ({"period": "train"}, "must be one of test, validation"),
         ({"place": (151, -34)}, "Give latitude first"),
-        ({"variables": ["t850"]}, "Leave out variables"),
+        ({"variables": ["t2m"]}, "'t2m' is not among"),
     ],
 )
 def test_what_cannot_be_scored_is_refused(model, weather, settings, message):

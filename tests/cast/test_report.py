@@ -126,7 +126,7 @@ def test_a_grib_ensemble_is_scored(weather):
             eccodes.codes_write(message, stream)
             eccodes.codes_release(message)
     weather.to_netcdf("data.nc")
-    scores = sdecast.score(*open_inputs("ensemble.grib", ["data.nc"], None, "cpu")).sel(forecast="model")
+    scores = sdecast.score(*open_inputs(["ensemble.grib"], ["data.nc"], None, "cpu")).sel(forecast="model")
     np.testing.assert_allclose([scores.bias[0], scores.crps[0]], [[7, 13], [6, 12]], rtol=1e-4)
 
 

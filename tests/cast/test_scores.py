@@ -6,11 +6,11 @@ import scoringrules
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from scipy import signal, stats
+from scipy import signal
 
 from sdecast import power_spectrum
 from sdecast.data.grid import Grid
-from sdecast.verification.intervals import MOST_BLOCKS, blocks_of, student_quantile, with_intervals
+from sdecast.verification.intervals import blocks_of, with_intervals
 from sdecast.verification.metrics import ensemble_terms, fair_crps, finalise, gaussian_crps, rank_shares
 
 HOUR = np.timedelta64(1, "h")
@@ -52,11 +52,6 @@ def test_ranks_are_weighted_by_area_and_ties_are_shared():
     members = torch.tensor([1.0, 2, 2]).view(3, 1, 1, 1).expand(3, 1, 3, 1)
     truth, weights = torch.tensor([0.0, 2, 5]).view(1, 3, 1), torch.tensor([[0.6], [0.9], [1.5]])
     np.testing.assert_allclose(rank_shares(members, truth, weights)[:, 0], [0.2, 0.1, 0.1, 0.6], rtol=1e-6)
-
-
-def test_student_quantiles_agree_with_scipy():
-    freedoms = np.arange(1, MOST_BLOCKS)
-    np.testing.assert_allclose([student_quantile(n) for n in freedoms], stats.t.ppf(0.975, freedoms), rtol=1e-5)
 
 
 def test_intervals_cover_the_true_score_when_neighbouring_starts_are_correlated():

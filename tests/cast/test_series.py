@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import sdecast
-from sdecast.config.times import HOUR
+from sdecast.config.times import HOUR, STANDARD
 from sdecast.data.axes import spread_evenly, times_of
 from sdecast.data.fingerprint import fingerprint, overlap
 from sdecast.data.layout import Layout
@@ -20,7 +20,7 @@ HOURLY = trees.era5((2018,), 16, resolution=45)
 
 
 def series_of(data, times=None):
-    return Series.open(data, Layout.of(data), times_of(data) if times is None else times)
+    return Series.open(data, Layout.of(data), times_of(data, STANDARD) if times is None else times)
 
 
 def random_runs(seed, runs=3):
@@ -64,7 +64,7 @@ def test_states_read_on_demand_by_several_threads_are_the_right_ones(tmp_path, o
     data = sdecast.prepare_data(data, tmp_path / "b.zarr") if kind == "prepared" else data
     expected = trees.era5(years, 9, 6 if kind == "store" else 1)[trees.VARIABLES].to_dataarray().values.swapaxes(0, 1)
     with warnings.catch_warnings(record=True, action="always") as caught:
-        series = series_of(data, times_of(data)[1:]).cut(times_of(data)[3])[1]
+        series = series_of(data, times_of(data, STANDARD)[1:]).cut(times_of(data, STANDARD)[3])[1]
     assert any("chunks of 100 times" in str(warning.message) for warning in caught) == (kind == "store")
     batches = np.random.default_rng(0).choice(series.windows(series.interval(), 2, "training"), (6, 4))
     with ThreadPoolExecutor(3) as pool:
@@ -111,7 +111,7 @@ def test_a_fingerprint_survives_json_and_changes_with_any_value_or_time(weather)
 
 def test_overlap_tells_the_same_weather_from_another_run_with_the_same_dates():
     data = random_runs(0)
-    layout, times = Layout.of(data), times_of(data)
+    layout, times = Layout.of(data), times_of(data, STANDARD)
     seen = fingerprint(series_of(data, times[:80]))
     for same in data, data.isel(trajectory=[2]), data.round(2), (data + 0.1 * random_runs(5)).isel(trajectory=1):
         assert overlap(seen, same, layout, times).tolist() == [True] * 80 + [False] * 20
@@ -124,14 +124,14 @@ def test_overlap_tells_the_same_weather_from_another_run_with_the_same_dates():
 def test_overlap_knows_the_last_of_many_runs():
     data = random_runs(0, 200)
     last = data.isel(trajectory=[199])
-    assert overlap(fingerprint(series_of(data)), last, Layout.of(data), times_of(data)).all()
+    assert overlap(fingerprint(series_of(data)), last, Layout.of(data), times_of(data, STANDARD)).all()
 
 
 def test_overlap_goes_by_dates_where_it_has_no_values_to_compare():
     data = random_runs(0)
-    seen = fingerprint(series_of(data, times_of(data)[::2]))
+    seen = fingerprint(series_of(data, times_of(data, STANDARD)[::2]))
     between = data.isel(time=slice(1, 90, 2))
-    assert overlap(seen, between, Layout.of(data), times_of(between)).all()
+    assert overlap(seen, between, Layout.of(data), times_of(between, STANDARD)).all()
 
 
 def test_default_split_holds_out_the_last_tenths(weather):
