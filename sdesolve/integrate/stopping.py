@@ -62,9 +62,9 @@ def stopped_at_start(problem: Problem) -> Tensor:
 
 
 def _check_rates(problem: Problem, marks: Marks, segment: Segment) -> None:
-    faults = torch.where(marks.pending, marking.TOO_MANY_JUMPS, marks.fault).flatten()
+    faults = marks.fault.flatten()
     if faults.any():
-        fault = int(faults.max())
+        fault = int(faults.min())
         members = problem.request.listed(faults == fault)
         raise ValueError(f"In {members}, before t={segment.ends[-1] * problem.sign:g}, the jump rate {_FAULTS[fault]}.")
 

@@ -6,6 +6,7 @@ After `close_step`, `jump` runs for as long as any member has one `pending`.
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 from sdekernels import MOST_JUMPS
@@ -16,7 +17,7 @@ from .values import detached, log, log1p, stop_slope, total, vecmat, where
 MOST_EXPECTED_JUMPS = MOST_JUMPS // 2
 """The limit on rate times dt."""
 
-NEGATIVE_RATE, NAN_RATE, TOO_MANY_JUMPS = 1, 2, 3
+NEGATIVE_RATE, NAN_RATE, TOO_MANY_JUMPS = -1, -2, -3
 
 
 class Marks(NamedTuple):
@@ -27,9 +28,9 @@ class Marks(NamedTuple):
     steps: Value
     """How many steps it has run for, with a fraction for the one in which it stopped."""
     remaining: Value
-    """The time from its next jump to the end of the step, or 0 if there is none."""
-    fault: Value
-    """What was wrong with its rate, or 0."""
+    """The rest of the step, if a jump may come in it, or else 0. A negative number says what was wrong with a rate."""
+    chance: Value
+    """The uniform number that decides on that jump."""
     witness: Value
     """A randomly weighted sum of all that its stops and jumps were decided by.
 
@@ -43,6 +44,11 @@ class Marks(NamedTuple):
     @property
     def pending(self) -> Value:
         return self.remaining > 0
+
+    @property
+    def fault(self) -> Value:
+        """Between steps: what was wrong with its rate, or 0. Jumps are left pending only if there were too many."""
+        return where(self.pending, TOO_MANY_JUMPS, self.remaining)
 
 
 class Chances(NamedTuple):
@@ -63,7 +69,7 @@ def called_by_marks(sde: Equation) -> dict[str, int]:
 def close_step(
     sde: Equation, s: Step, y0: Value, y1: Value, marks: Marks, u: Chances, kept: Value
 ) -> tuple[Value, Marks]:
-    """After the scheme's step from y0 to y1: stop those who crossed on the way, and time the others' first jump.
+    """After the scheme's step from y0 to y1: stop those who crossed on the way, and see who else may jump.
 
     In a side step, `kept` is false. Its output is not to show a stop that the whole step may not make, so a member
     that crosses in it keeps the state from before.
@@ -71,8 +77,8 @@ def close_step(
     if sde.stops:
         y1, marks = _stop_on_the_way(sde, s, y0, y1, marks, u.crossing, kept)
     if sde.jumps:
-        marks = marks._replace(fault=where(marks.pending, TOO_MANY_JUMPS, marks.fault))  # left over from the last step
-        marks = _time_next_jump(sde, s, y1, marks, marks.running, s.dt, u.jump)
+        marks = marks._replace(remaining=marks.fault)
+        marks = _watch_for_jump(sde, s, y1, marks, marks.running & marks.remaining.eq(0), s.dt, u.jump)
     return y1, marks
 
 
@@ -94,8 +100,8 @@ def _stop_on_the_way(
 
     # Members that do not cross get harmless numbers here, which keeps NaN out of their gradients.
     timed = crossed & (c0 > 0)
-    before, after = where(timed, c0, 1), where(timed, c1, 1)
-    fraction = where(timed, 1 / (1 + abs(after) / before), 0)
+    before, after = where(timed & (c0 < math.inf), c0, 1), where(timed, c1, 1)
+    fraction = where(timed, before / (before + abs(after)), 0)
     gap = fraction * (after + abs(after))  # c on the straight line, which is 0 if the step ended beyond the boundary
     shift = sde.prod(g, loadings) * (gap / where(variance > 0, variance, 1))
     hit = sde.settled(s.t1, y0 + (y1 - y0) * fraction - shift)
@@ -118,35 +124,50 @@ def _transposed(sde: Equation, g: Value, slope: Value) -> Value:
     return total(g * slope, slope) if sde.scalar else g * slope
 
 
-def _time_next_jump(sde: Equation, s: Step, y: Value, marks: Marks, active: Value, time_left: Value, u: Value) -> Marks:
-    """The wait is exponential, at the rate of the present state. So a rate that a jump changes is followed exactly."""
+def _watch_for_jump(sde: Equation, s: Step, y: Value, marks: Marks, active: Value, time_left: Value, u: Value) -> Marks:
+    """A jump comes with probability 1 - exp(-rate * time), which is below rate * time. That rules most members out.
+
+    The other `active` ones are left pending for `jump` to decide, and so are those whose rate is wrong.
+    """
     (rate,) = sde.call("rate", s.at(0.5), y)
-    witness = marks.witness + where(active, rate * u, 0)
-    rate = detached(rate)
+    ruled_out = (rate >= 0) & (u >= rate * time_left)
+    return marks._replace(
+        remaining=where(active & ~ruled_out, time_left, marks.remaining),
+        chance=u,
+        witness=marks.witness + where(active, rate * u, 0),
+    )
 
-    size = total(abs(y), y)
-    fault = where(active & (rate < 0), NEGATIVE_RATE, marks.fault)
-    fault = where(active & rate.ne(rate) & (size < float("inf")), NAN_RATE, fault)
-    fault = where(active & (rate * s.dt > MOST_EXPECTED_JUMPS), TOO_MANY_JUMPS, fault)
 
-    hazard = -log1p(-u)
-    due = active & fault.eq(0) & (hazard < rate * time_left)
-    remaining = detached(where(due, time_left - hazard / rate, 0))
-    return marks._replace(remaining=remaining, fault=fault, witness=witness)
+def _fault(s: Step, y: Value, rate: Value, zero: Value) -> Value:
+    """What is wrong with a rate, or `zero`. Where the state itself is lost, that is reported as for any solve."""
+    fault = where(rate.ne(rate) & (total(abs(y), y) < math.inf), NAN_RATE, zero)
+    fault = where(rate < 0, NEGATIVE_RATE, fault)
+    return where(rate * s.dt > MOST_EXPECTED_JUMPS, TOO_MANY_JUMPS, fault)
 
 
 def jump(sde: Equation, s: Step, y: Value, marks: Marks, z: Value, u: Chances, kept: Value) -> tuple[Value, Marks]:
-    """One jump of each member that has one pending, with the normals z. A member that it stops stays where it lands."""
-    active = marks.pending
+    """The next jump, with the normals z, of each pending member whose wait for it ends within the step.
+
+    The wait is exponential, at the rate of the present state, so a rate that jumps change is followed exactly.
+    A member that a jump stops stays where it lands.
+    """
+    pending = marks.pending
+    rate = detached(sde.call("rate", s.at(0.5), y)[0])
+    fault = _fault(s, y, rate, 0 * marks.remaining)
+    hazard = -log1p(-marks.chance)
+    due = pending & fault.eq(0) & (hazard < rate * marks.remaining)
+    time_left = detached(where(due, marks.remaining - hazard / rate, 0))
+    marks = marks._replace(remaining=where(pending, fault, marks.remaining))
+
     landed = sde.settled(s.t1, y + sde.call("size", s.at(0.5), y, z)[0])
     if sde.stops:
         (c,) = sde.call("stop", s.t1, landed)
-        crossed = active & (c <= 0)
+        crossed = due & (c <= 0)
         landed = where(crossed & ~kept, y, landed)
         marks = marks._replace(
             stopped=where(crossed, 1, marks.stopped),
-            steps=marks.steps - where(crossed, marks.remaining / s.dt, 0),
-            witness=marks.witness + where(active, c * u.crossing, 0),
+            steps=marks.steps - where(crossed, time_left / s.dt, 0),
+            witness=marks.witness + where(due, c * u.crossing, 0),
         )
-    y = where(active, landed, y)
-    return y, _time_next_jump(sde, s, y, marks, active & marks.running, marks.remaining, u.jump)
+    y = where(due, landed, y)
+    return y, _watch_for_jump(sde, s, y, marks, due & marks.running, time_left, u.jump)
