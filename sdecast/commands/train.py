@@ -66,7 +66,7 @@ def train(
 
         ranks.on_first(finish)
     if not data:
-        evaluate(out, paths, out, overwrite=True, device=config.device, **DEMO_SCORING)
+        evaluate([str(out)], paths, out, overwrite=True, device=config.device, **DEMO_SCORING)
 
 
 def _inputs(config: Config) -> list[str] | None:

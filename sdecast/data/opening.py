@@ -126,12 +126,13 @@ def _without_months(variable: xr.Variable) -> xr.Variable:
     if not (months := {"month": 1, "year": 12}.get(unit.strip().lower().removesuffix("s"))):
         return variable
     name, in_seconds = stated(variable, "calendar") or "standard", f"seconds since {origin}"
+    name = "360_day" if name == "360" else name  # as the IRI Data Library, which counts in months, writes it
     start = cftime.num2date(0, in_seconds, name)
     month_start = start.replace(day=1, hour=0, minute=0, second=0)
     calendar = Calendar(start.calendar, (0, int((start - month_start).total_seconds())))
     times = calendar.times(np.array([start]))[0] + np.rint(variable.values * months * (MONTH / SECOND)).astype("m8[s]")
     seconds = cftime.date2num(calendar.dates(times), in_seconds, name)
-    return xr.Variable(variable.dims, seconds, variable.attrs | {"units": in_seconds})
+    return xr.Variable(variable.dims, seconds, variable.attrs | {"units": in_seconds, "calendar": name})
 
 
 def _open_url(url: str) -> xr.Dataset:
