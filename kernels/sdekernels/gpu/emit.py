@@ -11,7 +11,7 @@ from ..ir.program import Program, Statement
 from .blocks import Block
 from .layout import Layout, in_memory, padded
 from .memory import Memory
-from .pointwise import NATIVE, expression, on_the_card
+from .pointwise import expression
 from .products import Products
 from .source import Source
 from .sums import Sums, layer_by_layer
@@ -27,12 +27,13 @@ class Target(NamedTuple):
 
 
 class Emitter:
-    """`text` defines `kernel(tables, *buffers, *integers, _zero)`, whose first argument holds `tables` as int32."""
+    """`text` defines `kernel(tables, *buffers, *integers, _zero)`, from a program's lowered `statements`.
 
-    def __init__(self, program: Program, target: Target) -> None:
-        statements = program.lowered(NATIVE, on_the_card)
-        self.target, self.source = target, Source()
-        self.layout = Layout(statements, program.lanes, field=not program.narrow)
+    The first argument holds `tables` as int32, and the last is 0.
+    """
+
+    def __init__(self, program: Program, statements: Sequence[Statement], layout: Layout, target: Target) -> None:
+        self.layout, self.target, self.source = layout, target, Source()
         self.values = values = Values(self.source, self.layout)
         self.blocks, self.tables = values.blocks, values.blocks.tables
         values[program.lane] = [self.source.let(f"tl.arange(0, {program.lanes})")]
@@ -142,4 +143,5 @@ class Emitter:
         header = f"for {counter} in range({self.values.scalar(count)}):"
         with self.sums.loop(statement.variables), self.source.scope(header, is_loop=True):
             self.values[index] = [self.source.let(f"tl.cast({counter}, tl.int64)")]
+            self.source.known["pass"] = self.source.let(f"tl.cast({counter}, tl.int32)")
             self._body(statement, names)

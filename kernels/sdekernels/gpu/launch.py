@@ -20,15 +20,21 @@ from triton.compiler import ASTSource
 
 from ..ir.program import Program
 from .emit import Emitter, Target
-from .layout import lanes
+from .layout import Layout, lanes
+from .pointwise import NATIVE, on_the_card
 
 __all__ = ["Kernel", "lanes"]
 
 _SCRATCH = 1 << 30
 """Bytes that the workers of a backward kernel may take together."""
 
-_SPILL_LIMIT = 1024
+_SPILL_LIMIT = 4096
 """Bytes of local memory a thread above which a kernel no longer counts as staying on the chip."""
+
+_PASSAGE = 48 * 1024
+"""Bytes of shared memory that weights leave free, for what only passes through it."""
+
+_FIRST_WITH_TF32 = 80
 
 _PORTABLE = 0
 """The architecture of a card that is not NVIDIA's."""
@@ -78,8 +84,7 @@ class Resources(NamedTuple):
 class Printed:
     """A program as a Triton function for one architecture. Compiling it needs no GPU."""
 
-    def __init__(self, program: Program, architecture: int, target: Target) -> None:
-        emitter = Emitter(program, target)
+    def __init__(self, program: Program, emitter: Emitter, architecture: int) -> None:
         self.program, self.architecture = program, architecture
         self.text, self.layout = emitter.text, emitter.layout
         self.tables = functools.cache(lambda device: torch.tensor([*emitter.tables, 0], device=device).int())
@@ -120,14 +125,21 @@ class Kernel:
 
     def __init__(self, program: Program) -> None:
         self.program, self.lanes = program, program.lanes
+        self._statements = program.lowered(NATIVE, on_the_card)
+        self.layout = Layout(self._statements, program.lanes, field=not program.narrow)
         self.printed = functools.cache(self._print)
 
     def _print(self, architecture: int, allows_tf32: bool) -> Printed:
-        precision = "ieee" if architecture < 80 else "tf32" if allows_tf32 else "split"
+        precision = "tf32" if allows_tf32 else "split"
+        if architecture < _FIRST_WITH_TF32:
+            precision = "ieee"
         ptx = architecture != _PORTABLE and not triton.knobs.runtime.interpret
-        return Printed(self.program, architecture, Target(precision, shared_bytes(architecture) * 2 // 3, ptx))
+        target = Target(precision, shared_bytes(architecture) - _PASSAGE, ptx)
+        return Printed(self.program, Emitter(self.program, self._statements, self.layout, target), architecture)
 
     def fits(self, device: torch.device, may_spill: bool) -> bool:
+        if self.layout.is_too_large() and not may_spill:
+            return False
         architecture = _architecture(device)
         if triton.knobs.runtime.interpret or architecture == _PORTABLE:
             return True

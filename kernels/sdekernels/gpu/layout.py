@@ -25,6 +25,15 @@ FEW = 4
 SMALL_LAYER = 512
 """The most weights in a layer that each thread multiplies by itself."""
 
+SMALL_OUTER = 96
+"""The most weights in a layer whose gradients each thread sums by itself."""
+
+_LARGEST_SHARE = 64
+"""The most numbers of one block in a thread, which has 255 registers."""
+
+_MOST_WARPS = 8
+_MOST_WEIGHTS = 1 << 16
+
 MANY_MEMBERS = 1 << 16
 """From here on, even the larger tiles give every scheduler of a large card a warp or two."""
 
@@ -114,6 +123,9 @@ def _blocks(statements: Sequence[Statement], nodes: Sequence[Node]) -> set[Hasha
     for node in nodes:
         if node.op == "dense" and node.args[1].width > SMALL_LAYER:
             pending += [x for x in (node, node.args[0]) if x.width > FEW]
+    for statement in walk(statements):
+        if statement.op == "outer" and statement.args[0].width * statement.args[1].width > SMALL_OUTER:
+            pending += [x for x in statement.args if x.width > FEW]
     tied: dict[Hashable, list[Hashable]] = defaultdict(list)
     for one, other in _ties(statements, nodes):
         tied[one].append(other)
@@ -139,17 +151,25 @@ class Layout:
         held = {x for x in nodes if x.width > 1} if field else _blocks(statements, nodes)
         self.blocks = {x for x in nodes if x in held}
         self.products = [x for x in nodes if x.op == "dense" and self.multiplies_blocks(x)]
-        self.warps = self._warps(nodes)
+        self._widest = max(x.width for x in nodes if not in_memory(x))
+        self._numbers = lanes * max((padded(x.width) for x in self.blocks if not in_memory(x)), default=0)
+        self.warps = self._warps()
 
     def multiplies_blocks(self, dense: Node) -> bool:
         return dense in self.blocks or dense.args[0] in self.blocks
 
-    def _warps(self, nodes: Sequence[Node]) -> int:
+    def _warps(self) -> int:
         if self.field:
             return 4
-        if self.products:  # a warp multiplies 16 lanes at a time
-            return max(self.lanes // 16, 4)
-        if all(x.width <= FEW for x in nodes if not in_memory(x)):  # two members a thread share the loop's own work
+        if self._widest <= FEW:  # two members a thread share the loop's own work
             return max(self.lanes // (2 * WARP), 1)
-        numbers = self.lanes * max((padded(x.width) for x in self.blocks if not in_memory(x)), default=0)
-        return max(self.lanes // WARP, min(numbers // (16 * WARP), 8), 1)  # about 16 numbers of a block a thread
+        if self.products:  # a warp multiplies 16 lanes at a time
+            least, share = self.lanes // 16, _LARGEST_SHARE
+        else:
+            least, share = self.lanes // WARP, _LARGEST_SHARE // 4
+        return max(least, min(self._numbers // (share * WARP), _MOST_WARPS), 1)
+
+    def is_too_large(self) -> bool:
+        """Whether the kernel would spill too much to be worth its long compile."""
+        weights = sum(x.width for x in {dense.args[1] for dense in self.products})
+        return weights > _MOST_WEIGHTS or self._numbers > _LARGEST_SHARE * WARP * self.warps

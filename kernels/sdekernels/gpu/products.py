@@ -19,8 +19,8 @@ from .values import Value, Values
 _LEAST = 16
 """The shortest side of a product in Triton."""
 
-_CHUNK = 64
-"""The inputs of a layer that pass through shared memory together, where its weights cannot stay there."""
+_PASSING = 4096
+"""The weights that pass through shared memory together, in a layer that cannot stay there."""
 
 
 class Factor(NamedTuple):
@@ -51,11 +51,10 @@ class Products:
         head = self.source.let(f"(({name}.to(tl.int32, bitcast=True) + 0x1000) & -0x2000).to(tl.float32, bitcast=True)")
         return Factor(head, self.source.let(f"{name} - {head}") if self.precision == "split" else None)
 
-    def _product(self, a: Factor, b: Factor, dtype: str) -> str:
+    def _product(self, a: Factor, b: Factor, dtype: str, total: str | None = None) -> str:
         """The small terms come first, since a tensor core's sums are cut off and not rounded."""
         precision = "tf32" if self._on_tensor_cores(dtype) else "ieee"
         pairs = [(a.tail, b.head), (a.head, b.tail)] if a.tail else []
-        total = None
         for left, right in [*pairs, (a.head, b.head)]:
             total = self.source.let(f"tl.dot({left}, {right}, {total}, '{precision}', out_dtype={TYPES[dtype]})")
         assert total is not None
@@ -107,14 +106,13 @@ class Products:
                 matrix = self._weights(dense, self.values.address(weights.attr, weights.args[0]), 0, block.columns)
             return self._product(inputs(block), matrix, x.dtype)
         address = self.values.unshared(self.values.address(weights.attr, weights.args[0]))
-        count = min(block.columns, _CHUNK)
-        terms = [
-            self._product(
-                inputs(self.blocks.resized(block, count, first)), self._weights(dense, address, first, count), x.dtype
-            )
-            for first in range(0, x.width, count)
-        ]
-        return self.source.let(" + ".join(terms))
+        count = min(block.columns, max(_PASSING // side(dense.width), _LEAST))
+        total = None
+        for first in range(0, x.width, count):
+            part = inputs(self.blocks.resized(block, count, first))
+            total = self._product(part, self._weights(dense, address, first, count), x.dtype, total)
+        assert total is not None
+        return total
 
     def _small_layer(self, dense: Node) -> list[str]:
         """Each thread's own multiply-adds, in the order in which the weights lie in memory."""
@@ -136,8 +134,19 @@ class Products:
             return self.blocks.resized(result, padded(node.width))
         return [self.blocks.component(result, k, node.dtype) for k in range(node.width)]
 
-    def over_lanes(self, left: Node, right: Node) -> str:
-        """left^T right, padded. The padding of each factor reaches only the padding of the result."""
-        a, b = (self.blocks.full(self.blocks.resized(self.values.block(x), side(x.width))) for x in (left, right))
-        transposed = self.source.let(f"tl.trans({a})")
-        return self._product(self._factor(transposed, left.dtype), self._factor(b, left.dtype), left.dtype)
+    def _halves(self, block: Block) -> list[str]:
+        """A block's lanes in two halves, such that each thread of a tensor core's result has one lane in each."""
+        lanes, columns = self.layout.lanes, block.columns
+        if lanes < 2 * _LEAST or not self.layout.products:
+            return [self.blocks.full(block)]
+        pairs = f"tl.permute(tl.reshape({self.blocks.full(block)}, ({lanes // 16}, 2, 8, {columns})), (0, 2, 3, 1))"
+        return [self.source.let(f"tl.reshape({half}, ({lanes // 2}, {columns}))") for half in self.source.split(pairs)]
+
+    def over_lanes(self, left: Block, right: Block, dtype: str) -> str:
+        """left^T right. Half the lanes pass through shared memory at a time, which halves the registers too."""
+        total = None
+        for a, b in zip(self._halves(left), self._halves(right), strict=True):
+            transposed = self.source.let(f"tl.trans({a})")
+            total = self._product(self._factor(transposed, dtype), self._factor(b, dtype), dtype, total)
+        assert total is not None
+        return total

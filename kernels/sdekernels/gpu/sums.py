@@ -3,23 +3,24 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from ..ir.graph import BITS, Node, ordered
 from ..ir.program import Statement
-from .layout import FEW, WARP, padded
+from .layout import FEW, SMALL_OUTER, WARP, padded
 from .memory import Memory
 from .products import Products, side
 from .source import TYPES
 
 SUMS = ("total", "outer", "scatter")
 
-_SMALL_OUTER = 96
-"""The most weights whose gradients each lane sums by itself."""
+_PATCH = 64
+"""The side of the largest part of an outer product that is computed at once."""
 
-_REGISTERS = 144
+_REGISTERS = 128
 """The most registers of a thread that hold sums through a loop. Further sums go to memory on every pass."""
 
 _Write = Callable[[str, list[str]], None]
@@ -77,11 +78,13 @@ class Sums:
         self.evaluate(start)
         return self.values.address(statement.buffer, start)
 
-    def _add(self, statement: Statement, terms: list[str], shape: tuple[int, ...], write: _Write) -> None:
+    def _add(
+        self, statement: Statement, terms: list[str], shape: tuple[int, ...], write: _Write, part: Hashable = None
+    ) -> None:
         """Add terms of one shape to running sums, if they go to one place throughout the loop and there is room."""
         *factors, start = statement.args
         loop, dtype = self._loops[-1], factors[0].dtype
-        key = statement.buffer, start, shape, *(factor.width for factor in factors)
+        key = statement.buffer, start, part, shape, *(factor.width for factor in factors)
         if key not in loop.running:
             registers = len(terms) * math.ceil(math.prod(shape) / (WARP * self.layout.warps)) * BITS[dtype] // 32
             if loop.variables.intersection(ordered([start])) or loop.registers + registers > _REGISTERS:
@@ -119,17 +122,31 @@ class Sums:
 
     def outer(self, statement: Statement) -> None:
         left, right, _ = statement.args
-        if left.width * right.width <= _SMALL_OUTER and not {left, right} & self.layout.blocks:
+        if left.width * right.width <= SMALL_OUTER and not {left, right} & self.layout.blocks:
             rows, columns = ([self.blocks.vector(name) for name in self.values.components(x)] for x in (left, right))
             self._add_components(statement, [f"({a} * {b})" for a in rows for b in columns])
             return
         strides = right.width, 1
         if left.width < right.width:  # the warps share the rows of a product
             left, right, strides = right, left, strides[::-1]
-        shape = side(left.width), side(right.width)
+        for corner in itertools.product(range(0, left.width, _PATCH), range(0, right.width, _PATCH)):
+            self._add_patch(statement, (left, right), strides, corner)
+
+    def _add_patch(
+        self, statement: Statement, factors: tuple[Node, Node], strides: tuple[int, int], corner: tuple[int, int]
+    ) -> None:
+        """The part of an outer product that starts at `corner`, and is at most `_PATCH` long each way."""
+        parts = list(zip(factors, corner, strict=True))
+        sizes = [min(x.width - first, _PATCH) for x, first in parts]
+        rows, columns = (
+            self.blocks.resized(self.values.block(x), side(size), first)
+            for (x, first), size in zip(parts, sizes, strict=True)
+        )
 
         def write(address: str, sums: list[str]) -> None:
-            pointers, mask = self.products.matrix(address, (left.width, right.width), strides, shape[1])
+            start = f"{address} + {corner[0] * strides[0] + corner[1] * strides[1]}"
+            pointers, mask = self.products.matrix(start, (sizes[0], sizes[1]), strides, columns.columns)
             self.memory.add(pointers, sums[0], mask)
 
-        self._add(statement, [self.products.over_lanes(left, right)], shape, write)
+        term = self.products.over_lanes(rows, columns, factors[0].dtype)
+        self._add(statement, [term], (rows.columns, columns.columns), write, corner)

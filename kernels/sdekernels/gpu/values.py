@@ -111,11 +111,12 @@ class Values:
         return self.source.let(f"{buffer}_ + {self.scalar(start)}")
 
     def unshared(self, address: str) -> str:
-        """The same address, in a form that no compiler can match with another. The kernel's `_zero` is 0.
+        """The same address, in a form that no compiler can match with another, or with itself on the next pass.
 
         Were two readings of a layer merged into one, all its weights would stay in registers in between, and spill.
         """
-        return self.source.let(f"{address} + _zero * {16 * next(self._readings)}")
+        reading = f"({self.source.known['pass']} + {next(self._readings)})"
+        return self.source.let(f"{address} + _zero * {reading} * 16")
 
     def is_fixed(self, load: Node) -> bool:
         """Whether a load reads the same numbers throughout the kernel."""

@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from .functions import frexp, horner, sqrt
+from .functions import frexp, horner
 from .graph import Node, apply, concat, const, fma, gather, where
 
 _MULTIPLIERS = 0xD2511F53, 0xCD9E8D57
@@ -45,7 +45,8 @@ def _box_muller(radial: Node, angular: Node) -> list[Node]:
     m, e = frexp(_uniform(radial))
     x = m - 1
     series = [-2, *(-2 * c for c in _LOG)]  # its even and odd halves run side by side, which is a tenth faster
-    radius = sqrt(fma(e, -2 * math.log(2), x * fma(horner(x * x, series[1::2]), x, horner(x * x, series[::2]))))
+    square = fma(e, -2 * math.log(2), x * fma(horner(x * x, series[1::2]), x, horner(x * x, series[::2])))
+    radius = apply("sqrt", square, attr="rough")  # a GPU may take its one-instruction root, which is within an ulp
     turn = (angular << 1).view("i32").to("f32") * 2.0**-32  # half a circle; the top bit picks the half
     mirrored = where(angular.view("i32") < 0, -radius, radius)
     return [mirrored * horner(turn * turn, _COS), radius * (turn * horner(turn * turn, _SIN))]
