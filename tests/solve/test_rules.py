@@ -19,7 +19,8 @@ from tests.support import BACKENDS, assert_close, assert_like_torch, device_of
 
 FINITE = [-3, -1, -0.5, -0.0, 0, 0.5, 1, 2.5, 3, 6, 25]
 ZERO = torch.zeros((), dtype=torch.float64)
-KNOTS = torch.tensor([-1, 0, 0, 2.5, 3, 1], dtype=torch.float64)  # with a tie, and out of order
+KNOTS = torch.tensor([-1, 0, 0, 1, 2.5, 3], dtype=torch.float64)
+UNSORTED = torch.arange(200, dtype=torch.float64).sin().mul(8).round() / 2
 
 # Each takes three columns.
 FUNCTIONS = {
@@ -52,6 +53,8 @@ FUNCTIONS = {
     "logsumexp": lambda a, b, c: torch.stack([a, b, c]).logsumexp(0),
     "norms": lambda a, b, c: torch.stack([a, b]).norm(dim=0) + torch.stack([b, c]).norm(math.inf, 0),
     "searchsorted": lambda a, b, c: torch.searchsorted(KNOTS, a + 0) + 9 * torch.bucketize(b + 0, KNOTS, right=True),
+    "bisection": lambda a, b, c: torch.searchsorted(UNSORTED, a + 0) - torch.bucketize(b + 0, UNSORTED, right=True),
+    "own boundaries": lambda a, b, c: torch.searchsorted(KNOTS + c.nan_to_num(0, 0, 0)[:, None], a[:, None] + 0)[:, 0],
     "cross": lambda a, b, c: torch.linalg.cross(torch.stack([a, b, c], 1), KNOTS[None, 3:])[:, 1],
     "batch_norm": lambda a, b, c: F.batch_norm(torch.stack([a, b], 1), KNOTS[:2], KNOTS[3:5], KNOTS[4:])[:, 1],
     "solve": lambda a, b, c: torch.linalg.solve_triangular(
@@ -147,6 +150,19 @@ def test_a_branch_or_an_integer_that_the_kernel_cannot_follow_is_left_to_torch()
     for f in (lambda x: x if (x < 2).all() else -x, lambda x: ((x.long() * 5_000_001 + 1) % 2).to(x)):
         sde, y0, options = rising(f, "numba")
         assert_like_torch(sde, y0, [0, 6], **options)
+
+
+def test_boundaries_out_of_order_are_left_to_torch():
+    with pytest.raises(CheckFailed):
+        from_graph(lambda t, y: torch.bucketize(y, UNSORTED[:9]) * y, ZERO, torch.randn(5, 3).double())
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_tables_of_every_length_are_read_right_and_get_their_gradients(dtype):
+    tables = [torch.rand(length, dtype=dtype, requires_grad=True) for length in (1, 2, 16, 17, 127, 1000)]
+    sde = sdesolve.SDE(lambda t, y: sum(x[y.long() % len(x)] for x in tables) / 9, lambda t, y: 0)
+    y0 = torch.arange(-1000, 1000, dtype=dtype).view(-1, 1) + 0.5
+    assert_like_torch(sde, y0, [0, 0.1], tables, tier="trajectory")
 
 
 def test_every_obstacle_is_found_at_once():

@@ -11,8 +11,6 @@ from llvmlite import ir
 
 from .vectors import Builder, Value
 
-ACCUMULATORS = 12
-
 
 def products(
     b: Builder,
@@ -54,7 +52,7 @@ def _block_height(b: Builder, count: int, kind: Value) -> int:
 
     Two multipliers need at least 8 independent sums to stay busy. AVX2 has 16 registers, and AVX-512 has 32.
     """
-    most = max(1, ACCUMULATORS // b.registers(kind))
+    most = max(1, (16 if b.register_bits == 512 else 12) // b.registers(kind))
     return max(range(most, max(most * 2 // 3 - 1, 0), -1), key=lambda height: count % height or height)
 
 

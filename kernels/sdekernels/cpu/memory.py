@@ -5,6 +5,8 @@ A wide value is an array of vectors: one vector across the lanes for each compon
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 from llvmlite import ir
 
 from ..ir.graph import NARROW
@@ -13,13 +15,49 @@ from .vectors import I32, I64, Builder, Value, constant
 _SIDE = 8
 """Wide rows move in squares of this many lanes by this many components."""
 
+_PERMUTED_REGISTERS = 16
+"""A table that fills up to this many registers is quicker to permute than to read lane by lane."""
+
+
+class _Permute(NamedTuple):
+    feature: str
+    name: str
+
+
+_PERMUTES = {
+    ("f32", 16): _Permute("+avx512f", "llvm.x86.avx512.permvar.sf.512"),
+    ("f64", 8): _Permute("+avx512f", "llvm.x86.avx512.permvar.df.512"),
+    ("f32", 8): _Permute("+avx2", "llvm.x86.avx2.permps"),
+}
+
 
 def fetch(b: Builder, table: Value, length: int, places: Value) -> Value:
     """table[place], for each lane's place, which lies within `length`."""
-    result = b.splat(table.type.pointee(0))
+    number = table.type.pointee
+    size = b.lanes // b.registers(ir.VectorType(number, b.lanes))
+    permute = _PERMUTES.get((number.intrinsic_name, size))
+    if permute and permute.feature in b.features and length <= _PERMUTED_REGISTERS * size:
+        parts = [b.shuffle(places, places, range(first, first + size)) for first in range(0, b.lanes, size)]
+        return b.join([_from_registers(b, table, length, part, permute.name) for part in parts])
+    result = b.splat(number(0))
     for lane in map(I32, range(b.lanes)):
         place = b.zext(b.extract_element(places, lane), I64)
         result = b.insert_element(result, b.load(b.at(table, place)), lane)
+    return result
+
+
+def _from_registers(b: Builder, table: Value, length: int, places: Value, permute: str) -> Value:
+    """Permute each register's worth of the table by the low bits of the places, and choose by the high bits."""
+    size, result = places.type.count, None
+    if isinstance(table.type.pointee, ir.DoubleType):
+        places = b.zext(places, ir.VectorType(I64, size))
+    for start in range(0, length, size):
+        count = min(size, length - start)
+        part = b.read(table, start, count)
+        part = b.shuffle(part, part, [min(k, count - 1) for k in range(size)])
+        found = b.external(permute, part.type, part, places)
+        here = b.icmp_signed(">=", places, b.splat(places.type.element(start), size))
+        result = found if result is None else b.select(here, found, result)
     return result
 
 

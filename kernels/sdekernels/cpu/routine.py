@@ -57,7 +57,8 @@ def _compile(write: Write, lanes: int) -> bytes:
     scratch_bytes = []
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        b, (block,) = Builder(builder.block, lanes, register_bits()), args
+        _, _, features, _ = _target()
+        b, (block,) = Builder(builder.block, lanes, register_bits(), features.split(",")), args
         with b.claimed(block, b.load(b.at(block, 1))) as worker:
             scratch = b.add(b.load(b.at(block, 2)), b.mul(worker, b.load(b.at(block, 3))))
             scratch_bytes.append(write(b, worker, b.bytes_at(scratch), b.at(block, 4)))

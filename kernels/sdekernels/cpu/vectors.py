@@ -33,11 +33,11 @@ def _suffix(kind: Value) -> str:
 
 
 class Builder(ir.IRBuilder):
-    """An instruction builder that knows the tile's lane count, and the size of the CPU's vector registers."""
+    """An instruction builder that knows the tile's lane count, the size of the CPU's registers, and what it can do."""
 
-    def __init__(self, block: Value, lanes: int, register_bits: int) -> None:
+    def __init__(self, block: Value, lanes: int, register_bits: int, features: Sequence[str]) -> None:
         super().__init__(block)
-        self.lanes, self.register_bits = lanes, register_bits
+        self.lanes, self.register_bits, self.features = lanes, register_bits, features
 
     def registers(self, kind: Value) -> int:
         """How many registers a vector of real numbers takes."""
@@ -73,8 +73,10 @@ class Builder(ir.IRBuilder):
         return rows
 
     def intrinsic(self, name: str, *args: Value, returns: Value = None) -> Value:
-        kind = ir.FunctionType(returns or args[0].type, [arg.type for arg in args])
-        name = f"llvm.{name}.{_suffix(args[-1].type)}"
+        return self.external(f"llvm.{name}.{_suffix(args[-1].type)}", returns or args[0].type, *args)
+
+    def external(self, name: str, returns: Value, *args: Value) -> Value:
+        kind = ir.FunctionType(returns, [arg.type for arg in args])
         return self.call(cgutils.get_or_insert_function(self.module, kind, name), args)
 
     def any(self, mask: Value) -> Value:
@@ -106,9 +108,8 @@ class Builder(ir.IRBuilder):
 
     def prefetch(self, pointer: Value) -> None:
         """Ask for a cache line that will be written. Any address is harmless."""
-        args = [self.bitcast(pointer, ir.IntType(8).as_pointer()), I32(1), I32(2), I32(1)]
-        kind = ir.FunctionType(ir.VoidType(), [arg.type for arg in args])
-        self.call(cgutils.get_or_insert_function(self.module, kind, "llvm.prefetch.p0"), args)
+        address = self.bitcast(pointer, ir.IntType(8).as_pointer())
+        self.external("llvm.prefetch.p0", ir.VoidType(), address, I32(1), I32(2), I32(1))
 
     def local(self, kind: Value, count: int = 1) -> Value:
         """Stack memory, which LLVM turns into registers if it is only indexed by constants."""

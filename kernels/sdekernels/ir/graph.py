@@ -255,6 +255,15 @@ def ordered(roots: Iterable[Node], known: Container[Node] = ()) -> list[Node]:
     return result
 
 
+def dependents(roots: Sequence[Node], source: Callable[[Node], bool]) -> set[Node]:
+    """The nodes behind `roots` that are, or are computed from, a slot that `source` accepts."""
+    found: set[Node] = set()
+    for node in ordered(roots):
+        if (node.op == "slot" and source(node)) or not found.isdisjoint(node.args):
+            found.add(node)
+    return found
+
+
 def first_reached(roots: Sequence[Node], among: Container[Node]) -> list[Node]:
     """Those of some nodes that `roots` read directly, or through nodes that are not among them."""
     reached = [*roots, *(arg for node in ordered(roots, among) for arg in node.args)]

@@ -155,7 +155,7 @@ class Writer:
         function.attributes.add("noinline")
         for argument in function.args:
             argument.add_attribute("noalias")
-        self.builder = Builder(function.append_basic_block(), self.lanes, caller.register_bits)
+        self.builder = Builder(function.append_basic_block(), self.lanes, caller.register_bits, caller.features)
         body(*(Pointer(self, argument) for argument in function.args))
         self.builder.ret_void()
         self.builder = caller

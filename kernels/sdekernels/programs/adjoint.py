@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ..ir.derivatives import cotangent_of, named, vjp
-from ..ir.graph import Node, first_reached, ordered, slot
+from ..ir.graph import Node, dependents, first_reached, ordered, slot
 from ..ir.program import planes_for
 
 _WIDEST_KEPT = 4096
@@ -66,11 +66,7 @@ class Adjoint:
 
 def _kept(step: Node, roots: Sequence[Node]) -> list[Node]:
     """The values of the forward pass that `roots` read, and that change with the state or the noise."""
-    moving: set[Node] = set()
-    for node in ordered([step, *roots]):
-        source = node.op == "slot" and node.attr[0].startswith(("state", "noise", "chances", "opening"))
-        if source or any(arg in moving for arg in node.args):
-            moving.add(node)
+    moving = dependents([step, *roots], lambda leaf: leaf.attr[0].startswith(("state", "noise", "chances", "opening")))
     forward = set(ordered([step]))
     stored = {x for x in moving if x.op == "slot"}
     stored |= {x for x in moving & forward if x.real and x.op != "gather" and x.width <= _WIDEST_KEPT}

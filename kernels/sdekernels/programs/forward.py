@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from ..ir.graph import (
     Node,
@@ -32,7 +33,11 @@ class ForwardPass:
         self.count, self.stretch = program.integer("count"), program.integer("stretch")
         self.stretches = (self.count + self.stretch - 1) // self.stretch
         self.own = self.read("own", recurrence.own, repeat=True) if recurrence.own else const(0, self.dtype)
-        program.let(self.own, *self.tile.identity())
+        self.fixed: dict[str, Any] = {
+            name: functools.partial(program.load, name, self.dtype) for name in ("numbers", "shared")
+        }
+        self.fixed["own"] = self.own
+        program.let(self.own, *self.tile.identity(), *bind(recurrence.invariants, **self.fixed))
 
     def read(self, buffer: str, width: int, page: Node | int = 0, repeat: bool = False) -> Node:
         return self.program.load_rows(buffer, self.dtype, self.tile.rows(width, page, repeat), width)
@@ -58,11 +63,9 @@ class ForwardPass:
         return bind(
             roots,
             clock=lambda column, _: event.clock(self.dtype, column),
-            numbers=functools.partial(self.program.load, "numbers", self.dtype),
-            shared=functools.partial(self.program.load, "shared", self.dtype),
-            own=self.own,
             kept=event.kept,
             **{name: self.table(name, table, event) for name, table in tables},
+            **self.fixed,
             **inputs,
         )
 

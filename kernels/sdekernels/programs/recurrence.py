@@ -13,6 +13,7 @@ from ..ir.graph import (
     all_checks,
     concat,
     const,
+    dependents,
     first_reached,
     ordered,
     rewrite,
@@ -114,6 +115,13 @@ class Recurrence:
         in_memory = named("shared", *(name for name in self.table_names if name not in self.own_widths))
         return max(x.width for x in ordered(self.graphs) if not in_memory(x))
 
+    @functools.cached_property
+    def invariants(self) -> list[Node]:
+        """The single numbers, such as a check on a table, that no step changes."""
+        roots = [self.step]
+        changing = dependents(roots, lambda leaf: not named("numbers", "shared", "own")(leaf))
+        return first_reached(roots, {x for x in ordered(roots) if x.args and x.width == 1 and x not in changing})
+
     def parts(self, variant: Variant) -> Parts:
         """The step as a kernel takes it: whole, unless there can be side steps."""
         shares = variant.noise != "drawn" and self.running is None
@@ -128,13 +136,8 @@ class Recurrence:
     @functools.cached_property
     def _opened(self) -> Parts | None:
         roots, dtype = [self.step] if self.passes is None else [self.step, self.passes], self.step.dtype
-        of_event: set[Node] = set()
-        of_state: set[Node] = set()
-        for node in ordered(roots):
-            if (node.op == "slot" and not self._is_fixed_in_a_step(node)) or not of_event.isdisjoint(node.args):
-                of_event.add(node)
-            if named("state")(node) or not of_state.isdisjoint(node.args):
-                of_state.add(node)
+        of_event = dependents(roots, lambda leaf: not self._is_fixed_in_a_step(leaf))
+        of_state = dependents(roots, named("state"))
         shared = first_reached(roots, {x for x in of_state - of_event if x.op not in ("slot", "gather")})
         if _operations(shared) <= _WORTH_SHARING * sum(x.width for x in shared):
             return None

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,7 +17,11 @@ from sdekernels import Node, apply, fetch, gather, sums, where
 
 from ..symbols import Constant, Context, Shape, Symbol, Unfusable, coupled
 from .movement import moved
+from .reductions import total
 from .table import rule
+
+_FEW_BOUNDARIES = 128
+"""Comparing with this many is quicker than a bisection, each pass of which waits for the one before."""
 
 
 class Varying(NamedTuple):
@@ -161,19 +165,29 @@ def _search(
     side: Any = None,
     out_int32: bool = False,
 ) -> Symbol:
-    """torch's own bisection, so that ties, NaN and boundaries out of order come out as they do there."""
-    shape, length = context.shape, sorted_sequence.shape[-1]
-    rows = _coordinates(shape)[: len(sorted_sequence.shape) - 1]
-    values = context.map(context.real, input)
+    """How many boundaries each value lies beyond. NaN lies beyond all."""
+    values, length = context.map(context.real, input), sorted_sequence.shape[-1]
+
+    def beyond(boundary: Node, value: Node) -> Node:
+        return ~(boundary > value if right or side == "right" else boundary >= value)
+
+    if len(sorted_sequence.shape) == 1 and length > _FEW_BOUNDARIES:
+        return _bisect(context, sorted_sequence, values, beyond)
+    boundaries = context.guessed(sorted_sequence) if sorted_sequence.shape[1:] else context.symbol(sorted_sequence)
+    if length > 1:  # out of order, the result depends on which of them torch looks at
+        context.check(boundaries.narrow(-1, 0, length - 1).node <= boundaries.narrow(-1, 1, length).node)
+    rows = boundaries.unsqueeze(-2) if boundaries.shape[1:] else boundaries
+    return total(context, context.map(beyond, rows, values.unsqueeze(-1)), -1)
+
+
+def _bisect(context: Context, boundaries: Any, values: Symbol, beyond: Callable[[Node, Node], Node]) -> Symbol:
+    """torch's own bisection, which gives its result even for boundaries that are out of order."""
+    (length,) = boundaries.shape
     low, high = context.symbol(0), context.symbol(length)
-
-    def passes(boundary: Node, value: Node, low: Node, high: Node) -> Node:
-        return (low < high) & ~(boundary > value if right or side == "right" else boundary >= value)
-
     for _ in range(length.bit_length()):
         middle = context.map(lambda a, b, _: apply("floor", (a + b) * 0.5), low, high, values)
-        boundary = look_up(context, sorted_sequence, [*rows, Varying(middle)], shape, wraps=None)
-        onward = context.map(passes, boundary, values, low, high)
+        boundary = look_up(context, boundaries, [Varying(middle)], values.shape, wraps=None)
+        onward = context.map(lambda a, b, *pair: (a < b) & beyond(*pair), low, high, boundary, values)
         low = context.map(lambda go, k, old: where(go, k + 1, old), onward, middle, low)
         high = context.map(where, onward, high, middle)
     return low
