@@ -127,6 +127,8 @@ class Coefficients:
             t = -t
         if t.dtype != y.dtype and t.itemsize > y.dtype.to_real().itemsize:
             t = wide_time(t)
+        if name == "after_step":
+            y = y.clone()  # so that it may be written as `y[y < 0] = 0; return y`
         if v and self.noise_type == "scalar" and name != "size":
             v = (v[0].reshape(len(y), 1),)
         values = method(t, *(x.to(self._narrow) for x in (y, *v))) if self._narrow else method(t, y, *v)

@@ -54,7 +54,9 @@ class Problem:
         if request.adaptive and self.method == "euler":
             self._avoid_adaptive_euler()
         self.scheme = SCHEMES[self.method]
-        self.stiffness = Stiffness(self.sde, self.t0, self.y0, request.dt) if request.finds_stages else None
+        self.stiffness = None
+        if request.finds_stages:
+            self.stiffness = Stiffness(self.sde, self.t0, self.y0, request.dt, request.y0.dtype)
         self.equation = self._equation()
         if self.equation.settles:
             self.scheme = settling(self.scheme)

@@ -62,9 +62,9 @@ class Request:
         self.dt = positive("dt", self.dt)
         check_choice("on_nonfinite", self.on_nonfinite, ("warn", "raise", "ignore"))
         check_choice("tier", self.tier, (None, "trajectory", "step"))
-        check_choice("adaptive", self.adaptive, (False, True, "member"))
+        check_choice("adaptive", self.adaptive or False, (False, True, "member"))
         if self.adaptive:
-            self.dt_min = positive("dt_min", self.dt_min)
+            self.dt_min = 0.0 if self.dt_min == 0 else positive("dt_min", self.dt_min)
             if not (self.rtol >= 0 and self.atol >= 0 and 0 < self.rtol + self.atol < math.inf):
                 raise ValueError(
                     f"rtol and atol must be finite, not negative and not both zero: {self.rtol}, {self.atol}."
@@ -74,7 +74,7 @@ class Request:
         if (stages := self.stages) is not None:
             if self.method != "skrock":
                 raise ValueError(f"options['stages'] is for method='skrock', not {self.method!r}.")
-            if not isinstance(stages, Integral) or not 1 <= stages <= MOST_STAGES:
+            if not isinstance(stages, Integral) or not 1 <= int(stages) <= MOST_STAGES:
                 raise ValueError(f"options['stages'] must be a whole number from 1 to {MOST_STAGES}, not {stages!r}.")
         if self.stop is not None and not callable(self.stop):
             raise TypeError(f"stop must be a function of (t, y), not {type(self.stop).__name__}.")

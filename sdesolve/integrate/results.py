@@ -42,7 +42,7 @@ class Results:
             return ys, self._when if self.problem.sign > 0 else torch.where(self._when.isinf(), self._when, -self._when)
         if not request.logqp and not request.extra:
             return ys
-        results = [ys]
+        results: list[Any] = [ys]
         if request.logqp:
             results.append(divergences(torch.cat(self._totals)).to(request.y0.dtype))
         if request.extra:

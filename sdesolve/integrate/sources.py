@@ -93,9 +93,14 @@ class Given:
         return result
 
     def _ask(self, start: float, end: float) -> tuple[Tensor, ...]:
-        if len(self.widths) == 1:
-            return (self.bm(start, end),)
-        W, U, *A = self.bm(start, end, return_U=True, **({"return_A": True} if len(self.widths) > 2 else {}))
+        areas = dict.fromkeys(("return_U", "return_A")[: len(self.widths) - 1], True)
+        try:
+            found = self.bm(start, end, **areas)
+        except (TypeError, AttributeError):  # torchsde gives tensors, and some objects count on that
+            found = self.bm(*torch.tensor([start, end], dtype=self.dtype, device=self.place), **areas)
+        if not areas:
+            return (found,)
+        W, U, *A = found
         return W, U / (end - start) - W / 2, *A
 
 

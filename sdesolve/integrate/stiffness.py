@@ -15,6 +15,7 @@ from .tier import Outputs, State
 
 _MARGIN = 1.2
 _FIRST_ITERATIONS, _LATER_ITERATIONS = 20, 5
+_NUDGE_FROM_ZERO = 1e-3  # not tiny, since drifts such as sign(y) have their kink there
 _BLIND_RETRIES = 4
 """How often the stages are doubled for a state that is no longer finite, before it counts as the SDE's own blow-up."""
 
@@ -30,7 +31,9 @@ def _finite(y: Tensor) -> Tensor:
 class Stiffness:
     """Power iteration on differences of f (Sommeijer, Shampine and Verwer, 1998). Each look starts from the last."""
 
-    def __init__(self, sde: Coefficients, t0: Tensor, y0: Tensor, dt: float) -> None:
+    def __init__(self, sde: Coefficients, t0: Tensor, y0: Tensor, dt: float, dtype: torch.dtype) -> None:
+        """`dtype` is that in which f gets the state."""
+        self._nudge = torch.finfo(dtype).eps ** 0.5
         self._f, self._t0, self._dt = sde.f, t0, dt
         generator = torch.Generator().manual_seed(0)
         self._random = torch.randn((1, *y0.shape[1:]), generator=generator, device="cpu").to(y0)
@@ -46,7 +49,7 @@ class Stiffness:
         y, dt = y.detach(), self._dt
         f = self._f(t.clone(), y).expand_as(y)
         scale = torch.maximum(_norms(y), _norms(f) * dt)
-        length = torch.where(scale > 0, scale, 1) * torch.finfo(y.dtype).eps ** 0.5
+        length = torch.where(scale > 0, scale * self._nudge, _NUDGE_FROM_ZERO)
         direction = self._direction + 0.1 * self._random / _norms(self._random)  # another mode may lead by now
         direction = direction / _norms(direction)
         rates = []

@@ -33,6 +33,18 @@ def test_reflected_brownian_motion_has_the_folded_normal_law_on_and_off_the_grid
         assert stats.kstest(y, stats.foldnorm(0.25 / t**0.5, scale=t**0.5).cdf).pvalue > 1e-3
 
 
+def test_after_step_may_write_to_its_argument_and_still_fuses():
+    def absorb(t, y):
+        y[y < 0] = 0
+        return y
+
+    options = {"y0": torch.zeros(20, 2), "ts": TS, "dt": 0.05, "method": "euler", "seed": 0}
+    found = sdeint(SDE(BROWNIAN.f, BROWNIAN.g, after_step=absorb), tier="trajectory", **options)
+    assert_close(
+        found, sdeint(SDE(BROWNIAN.f, BROWNIAN.g, after_step=lambda t, y: y.relu()), backend="torch", **options)
+    )
+
+
 def test_after_step_runs_once_a_step_at_its_end():
     sde = SDE(lambda t, y: 0.0, lambda t, y: 0.0, after_step=lambda t, y: y + t)
     for direction in (1, -1):

@@ -75,6 +75,11 @@ def test_the_adjoint_takes_each_stretch_again_with_the_stages_that_it_had():
     assert_close(found, expected)
 
 
+def test_a_kink_at_a_start_of_zero_is_not_taken_for_great_stiffness():
+    sde = SDE(lambda t, y: -y.sign(), lambda t, y: 1.0)
+    assert sdeint(sde, torch.zeros(100, 1, dtype=F64), [0, 1], dt=0.1, method="skrock").std() < 1
+
+
 def test_a_drift_that_is_too_stiff_and_a_true_blow_up_are_reported():
     with pytest.raises(ValueError, match="more than 500 stages"):
         sdeint(SDE(lambda t, y: -1e9 * y, lambda t, y: 1.0), torch.ones(2), [0, 1], dt=0.1, method="skrock")

@@ -204,3 +204,21 @@ from torchsde.types import Optional, Scalar
 print(BrownianTree is sdesolve.BrownianTree, LEVY_AREA_APPROXIMATIONS.space_time)
 """
     assert python(code) == "True space-time"
+
+
+def test_a_brownian_object_may_count_on_tensors_as_times():
+    class Smooth:
+        shape, levy_area_approximation = (5, 3), "none"
+
+        def __call__(self, ta, tb):
+            return (torch.sin(tb) - ta.sin()).expand(5, 3)
+
+    sde, y0 = Model("diagonal"), torch.randn(5, 3).double()
+    options = {"bm": Smooth(), "method": "euler", "dt": DT, "adaptive": None}
+    assert_close(sdesolve.sdeint(sde, y0, TS, **options), torchsde.sdeint(sde, y0, TS, **options))
+
+
+def test_adaptive_steps_may_have_no_least_size():
+    options = {"adaptive": True, "rtol": 0.1, "atol": 0.1, "seed": 0, "backend": "torch"}
+    sde, y0 = Model("diagonal"), torch.randn(5, 3).double()
+    assert torch.equal(sdesolve.sdeint(sde, y0, TS, dt_min=0, **options), sdesolve.sdeint(sde, y0, TS, **options))
