@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import inspect
+import re
 from collections.abc import Callable, Sequence
 
 import torch
@@ -32,7 +34,7 @@ class Trials:
     ) -> None:
         self.sde, self.t, self.y = sde, t, y
         self.later = later or t.clone
-        self._locate = locate
+        self.locate = locate
         self._snapshots: dict[str, Snapshot] = {}
         self._recordings: dict[str, Recording | Unfusable] = {}
 
@@ -54,13 +56,25 @@ class Trials:
             function = functools.partial(self.sde.call, name)
             try:
                 later = t.clone if name == "area" else self.later
-                self._recordings[name] = trace(function, arguments, self.snapshot(name), later, self._locate)
+                recording = trace(function, arguments, self.snapshot(name), later, self.locate)
+                recording.obstacles = [self._located(name, obstacle) for obstacle in recording.obstacles]
+                self._recordings[name] = recording
             except Unfusable as reason:
-                self._recordings[name] = reason.with_traceback(None)
+                self._recordings[name] = Unfusable(self._located(name, str(reason)))
         found = self._recordings[name]
         if isinstance(found, Unfusable):
             raise Unfusable(*found.args)
         return found
+
+    def _located(self, name: str, obstacle: str) -> str:
+        """An obstacle that belongs to no one line gets the line on which its function starts."""
+        if not self.locate or re.search(r":\d+\)$", obstacle):
+            return obstacle
+        for root in self.sde.roots(name):
+            code = getattr(inspect.unwrap(getattr(root, "forward", root)), "__code__", None)
+            if code is not None:
+                return f"{obstacle} ({code.co_filename}:{code.co_firstlineno})"
+        return obstacle
 
     def g(self) -> Recording | None:
         """The recording whose last result is g, if there can be one."""

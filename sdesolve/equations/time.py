@@ -30,14 +30,15 @@ class WideTime(Tensor):
                 first = 1 if in_place or func is Tensor.__setitem__ else 0
                 rest, kwargs = tree_map_only(cls, Tensor.float, (args[first:], kwargs))
                 return func(*args[:first], *rest, **kwargs)
-            return tree_map_only(Tensor, _kept_wide, func(*args, **kwargs))
+            result = func(*args, **kwargs)
+            return type(result)(map(_kept_wide, result)) if type(result) in (tuple, list) else _kept_wide(result)
 
 
 def _is_narrow_array(x: Any) -> bool:
     return isinstance(x, Tensor) and x.dim() > 0 and x.is_floating_point() and x.itemsize < 8
 
 
-def _kept_wide(x: Tensor) -> Tensor:
+def _kept_wide(x: Any) -> Any:
     return x.as_subclass(WideTime) if type(x) is Tensor and x.dtype == torch.float64 else x
 
 

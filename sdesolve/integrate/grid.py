@@ -87,6 +87,10 @@ class Grid:
         event = min(step - self.first + sides, self.events - 1)
         return Segment.between(self, event, event + 1)
 
+    @functools.cached_property
+    def first_event(self) -> Segment | None:
+        return Segment.between(self, 0, 1) if self.events else None
+
     def segments(self, most_events: int, most_outputs: int) -> Iterator[Segment]:
         start = done = 0
         most_outputs = min(most_outputs, _MAX_SIDES) if len(self.side_steps) > _MAX_SIDES else most_outputs
@@ -133,6 +137,17 @@ class Segment:
 
     def __len__(self) -> int:
         return len(self.steps)
+
+    def part(self, start: int, stop: int) -> Segment:
+        """Some of its events. A proper part numbers its outputs in the order of their events."""
+        if stop - start == len(self):
+            return self
+        gives_output = self.slots[start:stop] >= 0
+        slots = np.where(gives_output, np.cumsum(gives_output) - 1, -1)
+        steps, fractions, kept, *times = (
+            x[start:stop] for x in (self.steps, self.fractions, self.kept, self.starts, self.lengths, self.ends)
+        )
+        return Segment(self.grid, steps, fractions, kept, slots, *times)
 
     @functools.cached_property
     def outputs(self) -> int:

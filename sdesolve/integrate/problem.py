@@ -22,6 +22,7 @@ from ..schemes.equation import Equation
 from ..schemes.marks import Marks, called_by_marks
 from ..schemes.plan import called_functions
 from ..tracing.dependence import Dependence
+from ..tracing.symbols import Unfusable
 from ..tracing.tape import Recording
 from .combinations import refuse_combinations
 from .grid import grid_for
@@ -188,12 +189,18 @@ class Problem:
         changed.equation = self.equation._replace(stages=stages)
         return changed
 
-    def recordings(self) -> dict[str, Recording]:
-        """One call of each function that a step calls. Raises `Unfusable`."""
+    def recordings(self) -> tuple[dict[str, Recording], list[str]]:
+        """One call of each function that a step calls, and why not for those that cannot be tried."""
         calls = called_functions(self.scheme, self.equation)
         if self.marked:
             calls = calls | called_by_marks(self.equation)
-        return {name: self.trials.recording(name, self.argument_shapes(name, count)) for name, count in calls.items()}
+        recordings, obstacles = {}, []
+        for name, count in calls.items():
+            try:
+                recordings[name] = self.trials.recording(name, self.argument_shapes(name, count))
+            except Unfusable as reason:
+                obstacles += reason.args
+        return recordings, obstacles
 
     def argument_shapes(self, name: str, count: int) -> list[tuple[int, ...]]:
         """The shapes of a function's arguments after t and y."""

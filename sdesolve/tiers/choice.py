@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,13 +16,18 @@ from ..integrate.problem import Problem
 from ..integrate.sources import Source
 from ..integrate.tier import Tier
 from ..tracing.symbols import Unfusable
+from ..tracing.tape import Recording
+from ..tracing.timed.split import PRODUCTS
 from .cuda_graph import ReplayedStep, repays_replay
 from .step import FusedStep
 from .torch import TorchStep
-from .trajectory import FusedTrajectory
+from .trajectory import FusedTrajectory, function_obstacles, plain_obstacles
 
 _FEW_STEPS, _LITTLE_WORK = 64, 1 << 24
 """A solve with fewer steps, and fewer state numbers over all its steps, does not repay a compile of its own."""
+
+_FEW_REPEATED_STEPS = 8
+"""The same for a solve with a gradient or a network."""
 
 _ADAPTIVE_STEPS = 1000
 """What an adaptive solve is expected to take, at least."""
@@ -33,12 +38,16 @@ _SMALL_STATE = 1 << 17
 
 @dataclass(frozen=True)
 class Explanation:
-    """How a solve runs. `tier` is "trajectory", "step" or "torch", and `backend` is "numba", "triton" or "torch"."""
+    """How a solve runs. `tier` is "trajectory", "step" or "torch", and `backend` is "numba", "triton" or "torch".
+
+    `obstacles` are all that keep it from being one kernel, each with its file and line if it has one.
+    """
 
     tier: str
     backend: str
     method: str
     reason: str
+    obstacles: tuple[str, ...] = ()
 
     def __str__(self) -> str:
         where = "in torch" if self.tier == "torch" else f"as a fused {self.tier} on {self.backend}"
@@ -90,28 +99,73 @@ def _choose(problem: Problem, source: Source) -> tuple[Tier, Explanation]:
         return TorchStep(problem, source), Explanation("torch", "torch", problem.method, reason)
     assert backend is not None
 
-    automatic = not request.tier and not problem.backend
-    steps = max(problem.grid.events, _ADAPTIVE_STEPS) if request.adaptive else problem.grid.events
     if request.tier == "step":
-        reason = "tier='step' was asked for"
-    elif automatic and steps < _FEW_STEPS and steps * problem.y0.numel() < _LITTLE_WORK:
-        reason = f"{steps} small steps do not repay compiling a whole trajectory"
-    else:
-        try:
-            fused = FusedTrajectory(problem, source, backend)
-            return fused, Explanation("trajectory", backend, problem.method, "f and g were traced into the time loop")
-        except Unfusable as error:
-            reason = f"the SDE cannot be one kernel, because {error}"
-            if request.tier:
-                raise ValueError(f"tier='trajectory' cannot run: {reason}.") from None
+        return _stepwise(problem, source, backend, "tier='step' was asked for")
+    try:
+        fused = _fused(problem, source, backend)
+    except Unfusable as error:
+        reason = f"the SDE cannot be one kernel, because {error}"
+        if request.tier:
+            raise ValueError(f"tier='trajectory' cannot run: {reason}.") from None
+        return _stepwise(problem, source, backend, reason, error.args)
+    return fused, Explanation("trajectory", backend, problem.method, "f and g were traced into the time loop")
 
-    gives_way = automatic and problem.y0.numel() < _SMALL_STATE
+
+def _expected_steps(problem: Problem) -> int:
+    return max(problem.grid.events, _ADAPTIVE_STEPS) if problem.request.adaptive else problem.grid.events
+
+
+def _is_automatic(problem: Problem) -> bool:
+    return not problem.request.tier and not problem.backend
+
+
+def _repays_compiling(problem: Problem, recordings: Mapping[str, Recording] | None) -> bool:
+    """Before there are `recordings`, whether it may. A solve with a gradient or a network is nearly always repeated."""
+    steps = _expected_steps(problem)
+    if not _is_automatic(problem) or steps >= _FEW_STEPS or steps * problem.y0.numel() >= _LITTLE_WORK:
+        return True
+    if steps < _FEW_REPEATED_STEPS or recordings is None:
+        return steps >= _FEW_REPEATED_STEPS
+    tensors = problem.y0, *(x for recording in recordings.values() for x in recording.outside)
+    if torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
+        return True
+    return any(call.name in PRODUCTS for recording in recordings.values() for call in recording.tape.calls)
+
+
+def _fused(problem: Problem, source: Source, backend: str) -> FusedTrajectory:
+    """Raises `Unfusable`: at the first obstacle, or with all of them if the problem is to be explained."""
+    explaining = problem.trials.locate
+    obstacles = plain_obstacles(problem)
+    recordings = None
+    if explaining or (not obstacles and _repays_compiling(problem, None)):
+        recordings, untried = problem.recordings()
+        obstacles += untried
+    if not _repays_compiling(problem, recordings):
+        obstacles.append(
+            f"its {_expected_steps(problem)} small steps do not repay compiling; if it is to be repeated, pass "
+            "tier='trajectory' or use sdesolve.compile"
+        )
+    if obstacles:
+        raise Unfusable(*obstacles, *(function_obstacles(problem, recordings) if explaining and recordings else ()))
+    assert recordings is not None
+    fused = FusedTrajectory(problem, source, backend, recordings, lambda: _stepwise(problem, source, backend, "")[0])
+    if explaining or problem.request.tier:
+        fused.look_ahead()
+    return fused
+
+
+def _stepwise(
+    problem: Problem, source: Source, backend: str, reason: str, obstacles: tuple[str, ...] = ()
+) -> tuple[Tier, Explanation]:
+    """The fastest tier whose time loop is in Python."""
+    steps = _expected_steps(problem)
+    gives_way = _is_automatic(problem) and problem.y0.numel() < _SMALL_STATE
     if gives_way and _needs_gradient(problem):
         reason += ", and the state is too small for a fused step to speed up its gradient"
-        return TorchStep(problem, source), Explanation("torch", "torch", problem.method, reason)
-    if not request.adaptive and repays_replay(problem, steps) and not _needs_gradient(problem):
+        return TorchStep(problem, source), Explanation("torch", "torch", problem.method, reason, obstacles)
+    if not problem.request.adaptive and repays_replay(problem, steps) and not _needs_gradient(problem):
         reason += "; steps replay as a CUDA graph if f and g allow it"
-        stepwise: FusedStep = ReplayedStep(problem, source, backend, gives_way, steps)
+        tier: FusedStep = ReplayedStep(problem, source, backend, gives_way, steps)
     else:
-        stepwise = FusedStep(problem, source, backend, gives_way)
-    return stepwise, Explanation("step", backend, problem.method, reason)
+        tier = FusedStep(problem, source, backend, gives_way)
+    return tier, Explanation("step", backend, problem.method, reason, obstacles)

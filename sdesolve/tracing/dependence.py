@@ -11,13 +11,12 @@ from sdekernels import reads
 
 from .graphs import graphs_of
 from .symbols import Unfusable
-from .tape import Call, Recording, Tape, refs
+from .tape import Recording, Tape, used_values
 
 _POINTWISE_SPELLINGS = {"radd", "rsub", "rmul", "rdiv", "rtruediv", "truediv", "rpow", "if", "where", "invert"}
 _POINTWISE_SPELLINGS |= {"and", "or", "to", "type_as", "float", "double", "contiguous", "detach", "logsigmoid"}
 _POINTWISE_SPELLINGS |= {"softplus", "softsign", "gelu", "elu", "leaky_relu", "mish", "expand", "expand_as"}
 _RESHAPES = {"view", "view_as", "reshape", "reshape_as", "flatten", "unflatten", "squeeze", "unsqueeze"}
-_SHAPE_ONLY = {"zeros_like", "ones_like", "empty_like", "full_like"}
 _LEAVE_AUTOGRAD = {"numpy", "array", "tolist", "item", "detach", "data"}
 
 
@@ -38,13 +37,6 @@ def _is_pointwise(name: str) -> bool:
     return any(tagged) and name not in ("max", "min")  # which also reduce
 
 
-def _inputs(call: Call) -> list[int]:
-    """The traced values whose contents a call uses."""
-    args = call.args[1:] if call.name in _SHAPE_ONLY else call.args
-    args = args[:1] if call.name in ("to", "type_as", "expand_as", "view_as", "reshape_as") else args
-    return [ref.key for ref in refs((args, call.kwargs), "value")]
-
-
 @functools.lru_cache(256)
 def _flow(tape: Tape) -> tuple[Dependence, bool]:
     """The dependence of a tape's last output on y, tensor by tensor, and whether y ever leaves autograd."""
@@ -52,7 +44,7 @@ def _flow(tape: Tape) -> tuple[Dependence, bool]:
     found = [Dependence.ELEMENTWISE if n == 1 else Dependence.NONE for n in range(len(shapes))]
     leaves_autograd = False
     for call in tape.calls:
-        used = [n for n in _inputs(call) if found[n] != Dependence.NONE]
+        used = [n for n in used_values(call) if found[n] != Dependence.NONE]
         leaves_autograd |= bool(used) and call.name in _LEAVE_AUTOGRAD
         for shape, _ in call.results:
             if call.name in _RESHAPES:

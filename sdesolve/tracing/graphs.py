@@ -34,8 +34,8 @@ class _Part(NamedTuple):
 
     def renumbered(self) -> Tape:
         def renumber(ref: Ref) -> Ref:
-            if ref.kind == "tensor":
-                return Ref("tensor", (self.tensors[ref.key[0]], *ref.key[1:]))
+            if ref.kind in ("tensor", "timed"):
+                return Ref(ref.kind, (self.tensors[ref.key[0]], *ref.key[1:]))
             return Ref("number", self.first_number + ref.key) if ref.kind == "number" else ref
 
         calls = [
@@ -52,41 +52,54 @@ def _like_state(name: str, matrix: bool) -> list[bool]:
     return [not (result == "area" or (matrix and result == "g")) for result in name.split("_and_")]
 
 
+Refusal = tuple[str, int | None, str]
+"""A function's name, the number of the call that is refused if there is one, and the reason."""
+
+
 @functools.lru_cache(128)
-def _graphs(parts: tuple[_Part, ...], dtype: str, matrix: bool) -> Graphs | Unfusable:
+def _graphs(parts: tuple[_Part, ...], dtype: str, matrix: bool) -> Graphs | list[Refusal]:
     """The graphs, or why there are none."""
     state = parts[0].tape.arguments[1]
-    reasons = []
+    attempts = []
     for guess in (True, False):
         context = Context(state[0], dtype, guess)
         outputs = {}
-        try:
-            for part in parts:
+        refusals: list[Refusal] = []
+        for part in parts:
+            try:
                 outputs[part.name] = translate(context, part.renumbered(), state, _like_state(part.name, matrix))
-        except Unfusable as reason:
-            reasons.append(reason.with_traceback(None))
-        else:
+            except Unfusable as reason:
+                refusals += [(part.name, *obstacle) for obstacle in reason.obstacles or [(None, str(reason))]]
+        if not refusals:
             return Graphs(outputs, context)
-    return reasons[0]
+        attempts.append(refusals)
+    return attempts[0]
 
 
 def graphs_of(
     recordings: Mapping[str, Recording], dtype: str, matrix: bool
 ) -> tuple[Graphs, list[Tensor], list[float]]:
-    """The graphs, with the tensors and the numbers that their inputs hold right now. Raises `Unfusable`."""
+    """The graphs, with the tensors and the numbers that their inputs hold right now.
+
+    Raises `Unfusable`, with every obstacle if the recordings are located.
+    """
+    obstacles = [obstacle for recording in recordings.values() for obstacle in recording.obstacles]
+    if obstacles and not any(recording.places for recording in recordings.values()):
+        raise Unfusable(*dict.fromkeys(obstacles))
     places: dict[int, int] = {}
     tensors: list[Tensor] = []
     numbers: list[float] = []
     parts = []
     for name, recording in recordings.items():
-        if recording.obstacles:
-            raise Unfusable(recording.obstacles[0])
         for x in recording.tensors:
             if places.setdefault(id(x), len(tensors)) == len(tensors):
                 tensors.append(x)
         parts.append(_Part(name, recording.tape, tuple([places[id(x)] for x in recording.tensors]), len(numbers)))
         numbers += recording.numbers
     graphs = _graphs(tuple(parts), dtype, matrix)
-    if isinstance(graphs, Unfusable):
-        raise Unfusable(*graphs.args)
-    return graphs, tensors, numbers
+    if isinstance(graphs, Graphs) and not obstacles:
+        return graphs, tensors, numbers
+    for name, call, reason in [] if isinstance(graphs, Graphs) else graphs:
+        lines = recordings[name].places
+        obstacles.append(reason + lines[-1 if call is None else call] if lines else reason)
+    raise Unfusable(*dict.fromkeys(obstacles))

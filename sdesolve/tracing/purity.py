@@ -359,6 +359,12 @@ class Snapshot:
         finally:
             present.restore()
 
+    def fingerprint(self) -> list[Any]:
+        """Plain data that are equal only for the same code in the same Python state. Tensors' values do not count."""
+        if not self.whole:
+            self.complete()
+        return self._reach.fingerprint()
+
     def _changed_name(self, kind: _Kind, x: Any, state: Any) -> str:
         if kind in (_KINDS["mapping"], _KINDS["names"], _KINDS["class"]):
             before, now = _saved_items(state), _saved_items(kind.read(x))

@@ -14,6 +14,8 @@ import datetime
 import dis
 import functools
 import gc
+import hashlib
+import marshal
 import os
 import queue
 import random
@@ -72,6 +74,9 @@ _OUTSIDE_WORLD = {
     )
 }
 """Clocks, fresh entropy and files: what they give leaves no trace in any object."""
+
+_UNWATCHED = "modules", "stdout", "stderr"
+"""The attributes of `sys` that are never followed."""
 
 _KINDS: tuple[tuple[Any, str], ...] = (
     (nn.parameter.UninitializedTensorMixin, "lazy layer"),
@@ -170,12 +175,35 @@ def slots_of(x: Any) -> tuple[str, ...]:
     return _layout(type(x)).slots
 
 
+def _contents(x: Any) -> Iterable[Any]:
+    """What tells an object from another of its class, apart from the attributes that are looked up by name."""
+    layout = _layout(type(x))
+    if isinstance(x, types.FunctionType):
+        return marshal.dumps(x.__code__, 0), x.__defaults__, x.__kwdefaults__, *(x.__closure__ or ())
+    if layout.kind in ("builtin", "class", "module"):
+        return getattr(x, "__qualname__", x.__name__), getattr(x, "__module__", None), getattr(x, "__self__", None)
+    if isinstance(x, nn.Module):
+        tables = [vars(x).get(name) or {} for name in (*_MODULE_TABLES, *_MODULE_HOOKS)]
+        return [part for table in (vars(x), *tables) for item in table.items() for part in item]
+    if layout.kind == "mapping":
+        return *x, *x.values()
+    if layout.kind in ("sequence", "tuple", "set"):
+        return x
+    if layout.kind == "array":
+        return (
+            x.ravel().tolist() if x.dtype == object else (str((x.dtype, x.shape)), hashlib.sha1(x.tobytes()).digest())
+        )
+    if layout.kind in ("tensor", "machinery") or (layout.by_name and not layout.slots):
+        return ()
+    return gc.get_referents(x) or [repr(x)]  # such as a Decimal
+
+
 class Reach:
     """`found[kind]` lists the objects of each kind that `walk` has met so far."""
 
     def __init__(self, roots: Iterable[Any]) -> None:
         self.found: dict[str, list[Any]] = collections.defaultdict(list)
-        self.seen: dict[int, Any] = {id(x): x for x in (sys.modules, sys.stdout, sys.stderr)}
+        self.seen: dict[int, Any] = {id(getattr(sys, name)): None for name in _UNWATCHED}
         self._pending = collections.deque(roots)
         self._long: list[Any] = []
         self._attributes = {"forward", "backward"}
@@ -202,6 +230,20 @@ class Reach:
                 if parts := self._visit(x):
                     pending += [part for part in parts if type(part) not in ATOMS]
         return not self._long
+
+    def fingerprint(self) -> list[Any]:
+        """Each object that was met, by its class and its parts. Objects count by their places in the walk."""
+        places = {key: [place] for place, key in enumerate(self.seen)}
+
+        def marks(parts: Iterable[Any]) -> list[Any]:
+            return [x if type(x) in ATOMS else places.get(id(x)) for x in parts]
+
+        scopes = [*self._scopes, *(names.scope for names in self.found["names"])]
+        names = self._attributes.union(*(names.names for names in self.found["names"]))
+        everything = not names.isdisjoint(_UNNAMED_LOOKUPS)
+        named = [[(k, *marks([x[k]])) for k in sorted(x.keys() if everything else x.keys() & names)] for x in scopes]
+        objects = [x for x in self.seen.values() if x is not None]
+        return [named, [(type(x).__qualname__, marks(_contents(x))) for x in objects]]
 
     def _follow_names(self) -> bool:
         """Queue what the code met so far may look up in the scopes met so far. Returns whether there is any."""

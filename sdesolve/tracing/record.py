@@ -23,10 +23,10 @@ from . import wrappers
 from .purity import MAX_BYTES, Snapshot
 from .reach import ATOMS, in_library
 from .rules import RULES
-from .tape import Call, Operation, Recording, Ref, interned_tape
+from .tape import UNTAPED, Call, Operation, Recording, Ref, interned_tape
 
-_METADATA = {"shape", "size", "dim", "ndim", "ndimension", "numel", "nelement", "len", "dtype", "device", "layout"}
-_METADATA |= {"is_floating_point", "is_complex", "is_cuda", "is_cpu", "is_nested", "is_sparse", "is_tensor", "is_meta"}
+METADATA = {"shape", "size", "dim", "ndim", "ndimension", "numel", "nelement", "len", "dtype", "device", "layout"}
+METADATA |= {"is_floating_point", "is_complex", "is_cuda", "is_cpu", "is_nested", "is_sparse", "is_tensor", "is_meta"}
 _SIZES = {"shape", "size", "numel", "nelement", "len"}
 _ENTRIES = {"enter_vmap", "enter_grad", "requires_grad"}
 _FACTORIES = {"new_zeros", "new_ones", "new_full", "new_empty", "new_tensor"}
@@ -40,7 +40,7 @@ _SILENT_WRITERS = {"batch_norm", "instance_norm", "numpy", "array"}
 
 
 @functools.cache
-def _describe(func: Any) -> tuple[str, bool]:
+def describe(func: Any) -> tuple[str, bool]:
     """An operation's name among the rules, and whether it writes to its first argument."""
     name = getattr(func, "__name__", repr(func))
     if name == "__get__":
@@ -57,6 +57,12 @@ def _describe(func: Any) -> tuple[str, bool]:
     return name.strip("_").removeprefix("special_").removeprefix("linalg_"), writes
 
 
+def written_to(operation: Operation) -> Tensor | None:
+    """The tensor that an operation wrote to, if any."""
+    writes = describe(operation.func)[1] or operation.kwargs.get("inplace", False)
+    return operation.args[0] if writes and operation.args and isinstance(operation.args[0], Tensor) else None
+
+
 @functools.cache
 def _may_draw(name: str) -> bool:
     """Whether an operation may use a random generator: torch says that it does, or does not know it."""
@@ -71,7 +77,7 @@ def _value(number: int) -> Ref:
     return Ref("value", number)
 
 
-def _storage(x: Tensor) -> int:
+def storage_of(x: Tensor) -> int:
     x = wrappers.innermost(x)
     return x.untyped_storage().data_ptr() if x.layout == torch.strided else id(x)
 
@@ -94,7 +100,7 @@ def _place() -> str:
     return f" ({frame.f_code.co_filename}:{frame.f_lineno})"
 
 
-class _Recorder(TorchFunctionMode):
+class Recorder(TorchFunctionMode):
     """Before anything that it cannot tell from a side effect, it has `snapshot` keep what may change."""
 
     def __init__(self, arguments: Sequence[Tensor], snapshot: Snapshot, locate: bool) -> None:
@@ -239,12 +245,12 @@ class _Recorder(TorchFunctionMode):
         for target in targets if isinstance(targets, _SEQUENCES) else [targets]:
             if not isinstance(target, Tensor):
                 continue
-            storage = _storage(target)
-            if any(_storage(x) == storage for x in (*self.arguments, *self.outside.values())):
+            storage = storage_of(target)
+            if any(storage_of(x) == storage for x in (*self.arguments, *self.outside.values())):
                 self._refuse("it changes its arguments, or a tensor from outside, in place; write to a clone")
                 self.snapshot.keep_contents(target)
             for key, x in list(self._made.items()):
-                if _storage(x) != storage or wrappers.innermost(x) is wrappers.innermost(target):
+                if storage_of(x) != storage or wrappers.innermost(x) is wrappers.innermost(target):
                     continue
                 if traced and _base(x) is _base(target) and wrappers.current_level() == self._level:
                     if key not in self._behind:
@@ -253,7 +259,7 @@ class _Recorder(TorchFunctionMode):
                 elif traced or key in self._values:
                     self._stale.add(key)
             for n, x in enumerate(self.tensors):
-                if _storage(x) == storage:
+                if storage_of(x) == storage:
                     self.tensors[n] = x.clone()
                     self._tensor_refs = {key: ref for key, ref in self._tensor_refs.items() if ref.key[0] != n}
         return following
@@ -306,10 +312,16 @@ class _Recorder(TorchFunctionMode):
             value = g(t, y)
         self._differentiated = before
         result = torch.zeros_like(value)  # only the shapes matter in a recording
-        if self._scan([value]):
-            self.operations.append(Operation(func, (value, y, v), {}, result, len(self.calls)))
-            self._note("along", func, (self.encode((value, y, v), ()), ()), result)
         self._made[id(result)] = result
+        if not self._scan([value]):
+            return self._untaped(func, (value, y, v), {}, result)
+        encoded = self.encode((value, y, v), ())
+        self.operations.append(Operation(func, (value, y, v), {}, result, len(self.calls)))
+        self._note("along", func, (encoded, ()), result)
+        return result
+
+    def _untaped(self, func: Any, args: tuple, kwargs: dict[str, Any], result: Any) -> Any:
+        self.operations.append(Operation(func, args, kwargs, result, UNTAPED))
         return result
 
     def _constant(self, name: str, func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
@@ -323,16 +335,16 @@ class _Recorder(TorchFunctionMode):
         return result
 
     def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
-        name, writes = _describe(func)
+        name, writes = describe(func)
         kwargs = kwargs or {}
-        if name in _METADATA:
+        if name in METADATA:
             if self._selected and name in _SIZES and id(args[0]) in self._selected:
                 self._refuse("it counts what a mask selects; use mask.sum(1) and torch.where")
             return func(*args, **kwargs)
         if name == "along":
             return self._along(func, *args)
         if "dropout" in name and not (kwargs.get("training", True) and kwargs.get("p", 0.5)):
-            return args[0]
+            return self._untaped(func, args, kwargs, args[0])
         inputs = args[1:] if name in _FACTORIES else args[:1] if name in ("to", "type_as") else args
         traced = self._scan((*inputs, *kwargs.values()) if kwargs else inputs)
         self._prepare_side_effects(name, args, kwargs)
@@ -346,9 +358,9 @@ class _Recorder(TorchFunctionMode):
             # Code asks this to keep a gradient that y has on later steps, though the recorded y has none.
             if self._grad and target.dim() and target.is_floating_point():
                 self._track(target)
-            return target.requires_grad
+            return self._untaped(func, args, kwargs, target.requires_grad)
         if name in ("requires_grad", "requires_grad=") and all((*args[1:], *kwargs.values())):
-            return self._track(target)
+            return self._untaped(func, args, kwargs, self._track(target))
         return self._traced(name, func, args, kwargs, target if writes else None)
 
     def _traced(self, name: str, func: Any, args: tuple, kwargs: dict[str, Any], target: Any) -> Any:
@@ -366,7 +378,7 @@ class _Recorder(TorchFunctionMode):
             self._refuse(f"its call of {name} raised an error")
             raise
         if target is None and args and result is args[0] and id(result) in self._values:
-            return result  # such as contiguous(): autograd sees no operation
+            return self._untaped(func, args, kwargs, result)  # such as contiguous(): autograd sees no operation
         if self._selects(name, args):
             self._selected.add(id(result))
         self.operations.append(Operation(func, args, kwargs, result, len(self.calls)))
@@ -388,7 +400,7 @@ def record(
     function: Callable[..., Sequence[Tensor]], arguments: Sequence[Tensor], snapshot: Snapshot, locate: bool = False
 ) -> Recording:
     """Call a function, and write down what it does. `snapshot` can then undo it. With `locate`, note each line."""
-    recorder = _Recorder(arguments, snapshot, locate)
+    recorder = Recorder(arguments, snapshot, locate)
     untracked = [x for x in arguments if not x.requires_grad]
     try:
         with recorder:

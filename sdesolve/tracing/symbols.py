@@ -21,10 +21,14 @@ Shape = tuple[int, ...]
 class Unfusable(Exception):
     """A per-member kernel cannot do exactly what the function does. The message completes "because ...".
 
-    From `translate`, `obstacles` has every call that is refused: its place on the tape, and the reason.
+    It may have several such reasons as its arguments. From `translate`, `obstacles` has every call that is refused:
+    its place on the tape, and the reason.
     """
 
     obstacles: Sequence[tuple[int, str]] = ()
+
+    def __str__(self) -> str:
+        return ", and because ".join(self.args)
 
 
 def coupled() -> Unfusable:

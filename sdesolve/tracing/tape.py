@@ -10,11 +10,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+UNTAPED = -1
+"""In place of a call's number, for an operation that leaves the traced values as they are."""
+
+_SHAPED_LIKE_FIRST = {"zeros_like", "ones_like", "empty_like", "full_like"}
+_SHAPED_LIKE_SECOND = {"to", "type_as", "expand_as", "view_as", "reshape_as"}
+
 
 class Ref(NamedTuple):
-    """An argument: a traced "value", a constant "tensor", a "number", a literal "slice" or "index", or an "object".
+    """An argument: a traced "value", a "tensor" that is constant, one that is "timed", or a "number".
 
-    A tensor's key is its number, its shape, which of its axes are repeats, and its dtype.
+    Or else a literal "slice" or "index", or an "object" that no kernel can take. A tensor's key is its number, its
+    shape, which of its axes are repeats, and its dtype.
     """
 
     kind: str
@@ -91,3 +98,13 @@ def replaced(x: Any, replace: Any) -> Any:
     if isinstance(x, Ref):
         return Ref("slice", replaced(x.key, replace)) if x.kind == "slice" else replace(x)
     return tuple([replaced(item, replace) for item in x]) if type(x) is tuple else x
+
+
+def used_values(call: Call) -> list[int]:
+    """The traced values whose contents a call uses, and not only their shape or dtype."""
+    args = call.args
+    if call.name in _SHAPED_LIKE_FIRST or call.name.startswith("new_"):
+        args = args[1:]
+    elif call.name in _SHAPED_LIKE_SECOND:
+        args = args[:1]
+    return [ref.key for ref in refs((args, call.kwargs), "value")]

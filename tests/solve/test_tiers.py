@@ -168,9 +168,13 @@ def test_auto_chooses_from_the_problem_and_explains():
     default = sdesolve.explain(sde, y0, [0, 1])
     assert (default.tier, default.backend, default.method) == ("trajectory", "numba", "srk")
     assert "fused trajectory" in str(default) and torch.equal(state, torch.get_rng_state())
-    assert sdesolve.explain(sde, y0, [0, 1], dt=1 / 40).tier == "torch"
+    assert sdesolve.explain(sde, y0, [0, 1], dt=1 / 40).tier == "trajectory"
+    assert sdesolve.explain(sde, y0, [0, 1], dt=1 / 4).tier == "torch"
     with torch.no_grad():
         assert sdesolve.explain(sde, y0, [0, 1], dt=1 / 40).tier == "step"
+        layer = nn.Linear(2, 2)
+        network = sdesolve.SDE(lambda t, y: layer(y), sde.g)
+        assert sdesolve.explain(network, y0, [0, 1], dt=1 / 40, method="euler").tier == "trajectory"
     assert "registers" in sdesolve.explain(Model("diagonal", (32, 32)), torch.rand(2, 32, 32), [0, 1]).reason
     assert sdesolve.explain(sde, y0.cfloat(), [0, 1], method="euler").tier == "torch"
     with pytest.raises(ValueError, match=r"no kernels for torch\.complex64"):
