@@ -197,3 +197,12 @@ def test_interpolation_refuses_what_the_data_do_not_bracket(model, weather, kept
 def test_bad_requests_are_refused_by_name(model, weather, arguments, error, message):
     with pytest.raises(error, match=message):
         model.forecast(weather.isel(time=0), **{"leads": "6h"} | arguments)
+
+
+def test_a_forecast_that_runs_away_from_the_training_range_is_stopped(model, weather):
+    head = model.dynamics.network.unet.head
+    head.weight.data.zero_()
+    head.bias.data[:] = torch.tensor([0, 1.0])  # t850 rises by its typical change, 1.5 K, every 6 h
+    assert model.forecast(weather.isel(time=0), "1d", members=1, dt="6h").t850.max() < 300
+    with pytest.raises(FloatingPointError, match="t850 is far outside the range of the training data at lead 720h"):
+        model.forecast(weather.isel(time=0), "1d,30d", members=1, dt="6h")

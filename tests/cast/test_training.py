@@ -219,3 +219,19 @@ def test_a_short_run_on_real_analyses_beats_persistence(real_data):
     model = sdecast.fit(data, steps=[250, 20], batch_size=2, steps_per_interval=1, **small)
     rmse = sdecast.score(model, data, "6h", members=4, max_starts=6).rmse
     assert (rmse.sel(forecast="model") < 0.8 * rmse.sel(forecast="persistence")).all()
+
+
+def test_an_error_in_a_step_is_not_called_divergence(weather, tiny, monkeypatch):
+    def fail(*_, **__):
+        raise ValueError("some other cause")
+
+    monkeypatch.setattr(losses.matching, "loss", fail)
+    with pytest.raises(ValueError, match=r"^some other cause$"):
+        sdecast.fit(weather, tiny)
+
+
+def test_training_says_which_static_fields_it_uses(weather, tiny, capsys):
+    hills = weather.z500.isel(time=0, drop=True)
+    for data, names in (weather, "none"), (weather.assign(orography=hills), "orography"):
+        sdecast.fit(data, tiny, steps=1, progress=True)
+        assert f"Static fields: {names}." in capsys.readouterr().out
