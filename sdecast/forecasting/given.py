@@ -124,7 +124,7 @@ class Supply:
         if index not in self._sources:
             data = self._data
             if self.is_forecast:
-                data = data.isel(dict.fromkeys(data[start_and_valid(data)[0]].dims, index))
+                data = data.isel(dict.fromkeys(data[start_and_valid(data)[0]].dims, slice(index, index + 1)))
             data = as_data(data)
             times = np.sort(times_of(data, self.layout.calendar))
             steps = [self.interval]

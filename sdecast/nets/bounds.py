@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 KNOT_SCORES = np.linspace(-4.4, 4.4, 45)
 LEAST_IN_TAIL = 10  # values beyond the last inner knot. The slope there is extrapolated, and so must be steady.
+CORRECTED_LEADS = (0, 1, 2, 4, 9)  # intervals
 NORMAL = NormalDist()
 
 
@@ -68,15 +69,18 @@ class Warp(nn.Module):
 
     Attributes:
         floor, ceiling: The scores at and beyond which a value lies on its bound. Infinite if the data never do.
+        correction: The gain and shift that take a forecast's bias out of its scores, at each of CORRECTED_LEADS.
     """
 
     values: Tensor
     scores: Tensor
+    correction: Tensor
 
     def __init__(self, bound: Bound):
         super().__init__()
         self.register_buffer("values", torch.tensor(bound.values), persistent=False)
         self.register_buffer("scores", torch.tensor(bound.scores), persistent=False)
+        self.register_buffer("correction", torch.tensor([1.0, 0.0]).repeat(len(CORRECTED_LEADS), 1))
         self.low, self.high = np.float32(bound.ends).tolist()
         self.floor = bound.scores[0] if bound.values[0] == self.low else -math.inf
         self.ceiling = bound.scores[-1] if bound.values[-1] == self.high else math.inf
@@ -89,6 +93,12 @@ class Warp(nn.Module):
         if math.isfinite(self.ceiling):
             scores = scores.masked_fill(values >= self.high, _mean_above(self.ceiling))
         return scores
+
+    def corrected(self, scores: Tensor, intervals: float) -> Tensor:
+        """A forecast's scores at this lead, without their bias."""
+        position = float(np.interp(intervals, CORRECTED_LEADS, range(len(CORRECTED_LEADS))))
+        gain, shift = self.correction[math.floor(position)].lerp(self.correction[math.ceil(position)], position % 1)
+        return gain * scores + shift
 
     def inverse(self, scores: Tensor) -> Tensor:
         return _through(scores.clamp(self.floor, self.ceiling), self.scores, self.values)

@@ -116,6 +116,7 @@ class Dynamics(Forecaster):
         """The posterior between states one interval apart. Without a network, it is a Brownian bridge."""
         config, known = self.blueprint.config, self.conditioning
         middle, halfway = (z0 + z1) / 2, z0.new_full((1, 1), self.interval_hours / 2)
+        z1 = z1 - self.given.carried(context, self.given.at(context, 2 * halfway))
         intervals = self.interval_hours / self.blueprint.unit_hours
         spread = self._log_spread(middle, context, halfway)[:, None] + math.log(intervals) / 2
         polynomial = matching.Polynomial(torch.zeros_like(spread), spread)

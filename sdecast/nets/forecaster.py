@@ -87,8 +87,11 @@ class Forecaster(nn.Module, ABC):
         """
         z0, context = self.started(fields, times, given, rows)
         low, high = self.normaliser.sound_range(z0)
-        for z in self.solve(z0, context, hours, seeds, stepping):
-            yield self.normaliser.decode(z).masked_fill_((z < low) | (z > high), math.inf)
+        for lead, z in zip(hours, self.solve(z0, context, hours, seeds, stepping), strict=True):
+            corrected = self.normaliser.corrected(z, lead / self.interval_hours)
+            if self.given.guided:
+                corrected = torch.where(self.given.boundary, z, corrected)
+            yield self.normaliser.decode(corrected).masked_fill_((z < low) | (z > high), math.inf)
 
     def started(
         self,
@@ -113,7 +116,7 @@ class Forecaster(nn.Module, ABC):
     def settled(self, z: Tensor, context: Context, lead: Tensor | float) -> tuple[Tensor, Tensor | None]:
         """The state with the cells set that the solver does not decide, and the given fields, at `lead` hours."""
         given = self.given.at(context, as_lead(lead, z)) if context.given is not None else None
-        return self.normaliser.filled(self.given.imposed(z, given)), given
+        return self.normaliser.filled(self.given.imposed(z, context, given)), given
 
     def take_over(self, other: "Forecaster") -> None:
         """Copy another's weights and normalisation, but not its calibration. A dropped posterior starts afresh."""

@@ -10,7 +10,7 @@ from .blueprint import Blueprint
 
 PATTERNS = 32  # of the boundary's values, from which the guide is found
 CYCLES = 6  # the sines and cosines of the day, the half day and the year
-RELAXATION = 0.1  # towards the guide in one interval, before training
+RELAXATION = 0.2  # towards the guide in one interval, before training
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,11 @@ class Given(nn.Module):
         guide = usual + maps . (1, cycles(t), patterns . (boundary - usual))
 
     A U-Net sees only its neighbourhood, and the guide brings news of the whole boundary to every cell. The drift
-    gains the term  response . forcing + exp(relaxation) (guide - z).
+    gains the terms
+
+        response . forcing + exp(relaxation) (guide - z) + carry d(guide)/dt
+
+    The last jumps at the knots, which would cost a solver its order, so `imposed` adds its integral instead.
     """
 
     forcing_mean: Tensor
@@ -58,6 +62,7 @@ class Given(nn.Module):
         super().__init__()
         shape, self.guided = blueprint.layout.shape, blueprint.config.boundary > 0
         self.forced = 0 if blueprint.forcing is None else len(blueprint.forcing.channels)
+        self.carries = self.guided and blueprint.config.method == "sde"
         self.features = self.forced + (shape[0] if self.guided else 0)
         self.interval_hours, self.daily = blueprint.interval_hours, blueprint.daily
         self.year_hours = blueprint.layout.calendar.year_hours
@@ -72,6 +77,7 @@ class Given(nn.Module):
             self.register_buffer("patterns", torch.zeros(len(self.boundary_index), PATTERNS))
             self.register_buffer("maps", torch.zeros(1 + CYCLES + PATTERNS, *shape))
             self.relaxation = nn.Parameter(torch.full((shape[0], 1, 1), math.log(RELAXATION)))
+            self.carry = nn.Parameter(torch.ones(shape[0], 1, 1))
 
     def on_boundary(self, z: Tensor) -> Tensor:
         """The values of (..., channel, y, x) in the boundary's cells: (..., cell)."""
@@ -107,11 +113,17 @@ class Given(nn.Module):
         before, after = context.given[context.rows, knot], context.given[context.rows, knot + 1]
         return before.lerp(after, (position - knot)[:, None, None, None])
 
-    def imposed(self, z: Tensor, given: Tensor | None) -> Tensor:
-        """The state with the given values in the boundary's cells."""
+    def carried(self, context: Context, given: Tensor | None) -> Tensor | float:
+        """The part of the state's change since its start that comes from the guide, and not from the solver."""
+        if not self.carries or given is None or context.given is None:
+            return 0.0
+        return self.carry * (given - context.given[context.rows, 0])[:, self.forced :]
+
+    def imposed(self, z: Tensor, context: Context, given: Tensor | None) -> Tensor:
+        """The whole state from the solver's: carried along by the guide, and equal to it in the boundary's cells."""
         if given is None or not self.guided:
             return z
-        return torch.where(self.boundary, given[:, self.forced :], z)
+        return torch.where(self.boundary, given[:, self.forced :], z + self.carried(context, given))
 
     def views(self, z: Tensor, given: Tensor | None, anomaly_size: Tensor) -> list[Tensor]:
         """The inputs of a network: the forcing, and the way from the state to the guide."""

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import cast
 
 import numpy as np
 import torch
@@ -89,12 +90,15 @@ class Normaliser(nn.Module):
         flat = fields.flatten(-2)
         return flat.gather(-1, self.nearest.expand_as(flat)).view(fields.shape)
 
+    def warp(self, channel: int) -> Warp:
+        return cast(Warp, self.warps[str(channel)])
+
     def _by_warp(self, function: Callable[[Warp, Tensor], Tensor], fields: Tensor) -> Tensor:
         if not self.warps:
             return fields
         channels = list(fields.unbind(-3))
-        for name, warp in self.warps.items():
-            channels[int(name)] = function(warp, channels[int(name)])  # type: ignore[arg-type]
+        for channel in map(int, self.warps):
+            channels[channel] = function(self.warp(channel), channels[channel])
         return torch.stack(channels, -3)
 
     def warped(self, fields: Tensor) -> Tensor:
@@ -107,15 +111,23 @@ class Normaliser(nn.Module):
     def encode(self, fields: Tensor) -> Tensor:
         return (self.warped(self.filled(fields)) - self.mean) / self.scale
 
+    def unscaled(self, z: Tensor) -> Tensor:
+        """The warped fields of a state."""
+        return torch.addcmul(self.mean, z, self.scale)
+
     def decode(self, z: Tensor) -> Tensor:
-        return self.clipped(self._by_warp(Warp.inverse, torch.addcmul(self.mean, z, self.scale)))
+        return self.clipped(self._by_warp(Warp.inverse, self.unscaled(z)))
 
     def censored(self, z: Tensor) -> Tensor:
         """The state with all values that decode to one bound made equal, as a score must see them."""
-        if not self.warps:
-            return z
-        scores = torch.addcmul(self.mean, z, self.scale)
-        return (self._by_warp(lambda warp, own: own.clamp(warp.floor, warp.ceiling), scores) - self.mean) / self.scale
+        return self._in_scores(lambda warp, scores: scores.clamp(warp.floor, warp.ceiling), z)
+
+    def corrected(self, z: Tensor, intervals: float) -> Tensor:
+        """A forecast state at this lead, without the bias of its warped channels."""
+        return self._in_scores(lambda warp, scores: warp.corrected(scores, intervals), z)
+
+    def _in_scores(self, function: Callable[[Warp, Tensor], Tensor], z: Tensor) -> Tensor:
+        return (self._by_warp(function, self.unscaled(z)) - self.mean) / self.scale if self.warps else z
 
     def slope(self, z: Tensor) -> Tensor:
         """The physical units for one unit of the state, at z."""

@@ -1,4 +1,4 @@
-"""What follows the last step, tuning and calibration, and the validations that a run can afford for it."""
+"""What follows the last step, tuning, calibration and debiasing, and the validations that a run can afford for it."""
 
 import time
 from collections.abc import Callable
@@ -9,6 +9,7 @@ from ..model.model import Model
 from ..storage import ranks
 from .budget import Budget
 from .calibration import calibrate
+from .debiasing import Debiasing
 from .loop import VALIDATIONS
 from .losses import MEMBERS
 from .period import Period
@@ -24,12 +25,13 @@ LEAST_STEPS = 10  # One step costs about as much as forecasting one interval fro
 class Finishing:
     """All of a run's validations, sized for `starts` in the one that chooses the weights."""
 
-    def __init__(self, model: Model, period: Period, starts: int):
+    def __init__(self, model: Model, training: Period, period: Period, starts: int):
         self.model, dynamics = model, model.dynamics
         self.short = Validation(dynamics, period, starts, model.config.horizon)
         self.stability = Validation(dynamics, period, max(1, starts // 3), LONG_HORIZON)
         many_short = Validation(dynamics, period, 16 * starts // 3, 2)
         self.samples = many_short, Validation(dynamics, period, starts, LONG_HORIZON)
+        self.debiasing = Debiasing(dynamics, training, starts)
         self.calibrating = model.config.calibrate and bool(dynamics.calibration())
 
     def calibration_cost(self) -> float:
@@ -37,27 +39,32 @@ class Finishing:
             return 0
         return CALIBRATION_COST * sum(sample.size() for sample in self.samples) / self.short.size()
 
+    def debiasing_cost(self) -> float:
+        return self.debiasing.size() / (MEMBERS * self.short.size())
+
     def cost(self) -> float:
         """The work of `run`, counted in short validations."""
-        return (TUNING_COST if is_tuned(self.model.dynamics) else 0) + self.calibration_cost()
+        tuning = TUNING_COST if is_tuned(self.model.dynamics) else 0
+        return tuning + self.calibration_cost() + self.debiasing_cost()
 
     def run(self, budget: Budget, say: Callable[[str], None]) -> None:
-        """Tune and calibrate, as far as the time allows."""
+        """Tune, calibrate and debias. If time is short, tuning gives way first, and then calibration."""
         model, dynamics = self.model, self.model.dynamics
-        tune(model, self.short, self.stability, lambda: budget.is_spent(1 + self.calibration_cost() / 2))
+        later = self.calibration_cost() + self.debiasing_cost()
+        tune(model, self.short, self.stability, lambda: budget.is_spent(1 + later))
         step = show_duration(round(3600 * model.stepping.hours) * SECOND)
         say(f"Forecasts will use {model.stepping.method} with a step of {step}, in {dynamics.precision}.")
-        if not self.calibrating:
-            return
-        one_pass = self.calibration_cost() / CALIBRATION_COST
-        ratios = calibrate(dynamics, model.stepping, *self.samples, lambda: budget.is_spent(one_pass))
-        if ratios is None:
-            say("The minutes ran out before the noise was calibrated, so ensembles may be too narrow or too wide.")
-        else:
-            say(f"Calibrated the noise: validation spread/skill is {ratios.min():.2f} to {ratios.max():.2f}.")
+        if self.calibrating:
+            later = self.calibration_cost() / CALIBRATION_COST + self.debiasing_cost()
+            ratios = calibrate(dynamics, model.stepping, *self.samples, lambda: budget.is_spent(later))
+            if ratios is None:
+                say("The minutes ran out before the noise was calibrated, so ensembles may be too narrow or too wide.")
+            else:
+                say(f"Calibrated the noise: validation spread/skill is {ratios.min():.2f} to {ratios.max():.2f}.")
+        self.debiasing.run(model.stepping)
 
 
-def affordable_starts(model: Model, period: Period, budget: Budget) -> int:
+def affordable_starts(model: Model, training: Period, period: Period, budget: Budget) -> int:
     """The validation starts that the budget allows, from the time of a short forecast. It refuses a hopeless job."""
     dynamics, config = model.dynamics, model.config
     if not budget.timed:
@@ -71,6 +78,6 @@ def affordable_starts(model: Model, period: Period, budget: Budget) -> int:
 
     overheads = {}
     for starts in [config.validation_starts] if config.validation_starts else range(1, STARTS + 1):
-        finishing = Finishing(model, period, starts)
+        finishing = Finishing(model, training, period, starts)
         overheads[starts] = (1 + VALIDATIONS + finishing.cost()) * finishing.short.size() * unit
     return ranks.on_first(lambda: budget.choose(overheads, LEAST_STEPS * config.batch_size * unit))

@@ -106,11 +106,11 @@ def train_model(
 
     budget = Budget(config.minutes, started)
     if record is None:
-        at = Position(step_counts(config.steps, stages), affordable_starts(model, validation, budget))
+        at = Position(step_counts(config.steps, stages), affordable_starts(model, training, validation, budget))
     else:
         _check_same_run(model, record, tensors["weights"], folder)
         at = Position(**record["at"])
-    finishing = Finishing(model, validation, at.validation_starts)
+    finishing = Finishing(model, training, validation, at.validation_starts)
     budget.finishing = finishing.cost()
     trainer = Trainer(model, stages, training, finishing.short, budget, at, folder, say)
     say(_introduction(model, training))

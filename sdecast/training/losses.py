@@ -49,9 +49,11 @@ def crps_loss(dynamics: Dynamics, batch: Batch, stepping: Stepping) -> Tensor:
     cells = z0[:, 0].numel() * ts[-1] / stepping.hours * EVALUATIONS[stepping.method]
     kept = KEPT_CELLS if dynamics.network else 4 * KEPT_CELLS
     solve = sdesolve.sdeint if cells <= kept else sdesolve.sdeint_adjoint
-    sde = dynamics.sde(batch.context.repeated(MEMBERS))
+    context = batch.context.repeated(MEMBERS)
+    sde = dynamics.sde(context)
     zs = solve(sde, z0, ts, dt=stepping.hours, method=stepping.method, seed=seeds, on_nonfinite="ignore")
-    members = zs[1:].unflatten(1, (MEMBERS, -1)).transpose(0, 1)
+    settled = [dynamics.settled(z, context, t)[0] for t, z in zip(ts[1:].tolist(), zs[1:], strict=True)]
+    members = torch.stack(settled).unflatten(1, (MEMBERS, -1)).transpose(0, 1)
     censored = dynamics.normaliser.censored
     crps = (fair_crps(censored(members), censored(truth)) * batch.weights).mean((2, 3, 4))
     return (crps / torch.arange(1, len(crps) + 1, device=crps.device)[:, None]).mean(0)

@@ -157,7 +157,7 @@ def on_the_grid_of(template, count=24):
     """Generated weather on a corner of the grid of `template`, a DataArray whose last two dimensions are the grid's."""
     y, x = template.dims[-2:]
     corner = template.isel({y: slice(6), x: slice(12)})
-    coordinates = {name: c for name, c in corner.coords.items() if c.dims and set(c.dims) <= {y, x}}
+    coordinates = {name: c.variable for name, c in corner.coords.items() if c.dims and set(c.dims) <= {y, x}}
     weather = make_weather(count).drop_vars(["lat", "lon"]).rename(lat=y, lon=x).assign_coords(coordinates)
     return weather, y, x
 
@@ -165,7 +165,7 @@ def on_the_grid_of(template, count=24):
 @pytest.mark.parametrize("file", ["tas_rotated_grid_EUR11.nc", "fh.0012_tl.press_gr.awp211.grb2"])
 def test_rotated_and_lambert_grids_give_one_forecast_in_any_order(real_data, tiny, tmp_path, file):
     opened = sdecast.open_data(real_data / "layouts" / file, "tas" if file.startswith("tas") else "t2m")
-    (template,) = (field for field in opened.values() if field.ndim > 2)
+    (template,) = (field for field in opened.values() if field.ndim >= 2)
     data, y, x = on_the_grid_of(template)
     if mapping := template.attrs.get("grid_mapping"):
         data = data.assign_coords({mapping: opened[mapping].variable})
