@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 
-from ..config.times import SECOND, show_duration
+from ..config.times import MONTH, SECOND, show_duration
 from ..forecasting.ensemble import batch_size
 from ..model.model import Model
 from ..storage import ranks
@@ -52,7 +52,8 @@ class Finishing:
         model, dynamics = self.model, self.model.dynamics
         later = self.calibration_cost() + self.debiasing_cost()
         tune(model, self.short, self.stability, lambda: budget.is_spent(1 + later))
-        step = show_duration(round(3600 * model.stepping.hours) * SECOND)
+        length = round(3600 * model.stepping.hours) * SECOND
+        step = f"{length / MONTH:.3g}mo" if model.layout.calendar.monthly else show_duration(length)
         say(f"Forecasts will use {model.stepping.method} with a step of {step}, in {dynamics.precision}.")
         if self.calibrating:
             later = self.calibration_cost() / CALIBRATION_COST + self.debiasing_cost()
