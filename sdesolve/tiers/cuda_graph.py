@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import torch
 from torch import Tensor
 
 from sdekernels import CLOCK, Events
@@ -11,7 +10,7 @@ from ..integrate.grid import Segment
 from ..integrate.problem import Problem
 from ..integrate.sources import Source
 from ..integrate.tier import State
-from .capture import Replay
+from .capture import Replay, can_capture
 from .step import FusedStep
 from .torch import Caller, Stepper
 
@@ -22,10 +21,13 @@ _LARGE_STATE = 1 << 23
 """From this many numbers the GPU is the bottleneck, and a replay would only add copies."""
 
 
+def allows_graphs(problem: Problem) -> bool:
+    """Adaptive steps, stopping and jumps read the device between steps."""
+    return not problem.request.adaptive and not problem.marked and can_capture(problem.y0.device)
+
+
 def repays_replay(problem: Problem, steps: int) -> bool:
-    y = problem.y0
-    observed = torch._C._len_torch_dispatch_stack() > 0  # as by a FLOP counter, which must see every operation
-    return y.is_cuda and steps >= _FEW_STEPS and y.numel() < _LARGE_STATE and not observed
+    return steps >= _FEW_STEPS and problem.y0.numel() < _LARGE_STATE and allows_graphs(problem)
 
 
 class ReplayedStep(FusedStep):
@@ -34,7 +36,7 @@ class ReplayedStep(FusedStep):
     def __init__(self, problem: Problem, source: Source, backend: str, gives_way: bool, steps: int) -> None:
         super().__init__(problem, source, backend, gives_way)
         self._left = steps
-        self._replays = {drawn: Replay(problem.sde.roots()) for drawn in (False, True)}
+        self._replays = {drawn: Replay(problem.sde.roots(), problem.y0.device) for drawn in (False, True)}
 
     def _stepper(self, segment: Segment) -> Stepper:
         y0, noise = self.problem.y0, self._given_noise(segment)
