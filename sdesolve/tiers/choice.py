@@ -19,6 +19,7 @@ from ..tracing.symbols import Unfusable
 from ..tracing.tape import Recording
 from ..tracing.timed.split import PRODUCTS
 from .cuda_graph import ReplayedStep, repays_replay
+from .scripted import ScriptedSteps, repays_script
 from .step import FusedStep
 from .torch import TorchStep
 from .trajectory import FusedTrajectory, function_obstacles, plain_obstacles
@@ -158,14 +159,18 @@ def _stepwise(
     problem: Problem, source: Source, backend: str, reason: str, obstacles: tuple[str, ...] = ()
 ) -> tuple[Tier, Explanation]:
     """The fastest tier whose time loop is in Python."""
-    steps = _expected_steps(problem)
+    steps, gradient = _expected_steps(problem), _needs_gradient(problem)
     gives_way = _is_automatic(problem) and problem.y0.numel() < _SMALL_STATE
-    if gives_way and _needs_gradient(problem):
+    scripted = _is_automatic(problem) and repays_script(problem, source, gradient)
+    replayed = not gradient and repays_replay(problem, steps)
+    if gives_way and gradient:
         reason += ", and the state is too small for a fused step to speed up its gradient"
-        return TorchStep(problem, source), Explanation("torch", "torch", problem.method, reason, obstacles)
-    if not problem.request.adaptive and repays_replay(problem, steps) and not _needs_gradient(problem):
-        reason += "; steps replay as a CUDA graph if f and g allow it"
-        tier: FusedStep = ReplayedStep(problem, source, backend, gives_way, steps)
+        tier, name, backend = TorchStep(problem, source), "torch", "torch"
+    elif replayed:
+        tier, name = ReplayedStep(problem, source, backend, gives_way, steps), "step"
     else:
-        tier = FusedStep(problem, source, backend, gives_way)
-    return tier, Explanation("step", backend, problem.method, reason, obstacles)
+        tier, name = FusedStep(problem, source, backend, gives_way), "step"
+    if scripted or replayed:
+        reason += "; steps replay as a CUDA graph if f and g allow it"
+    chosen = ScriptedSteps(problem, source, tier) if scripted else tier
+    return chosen, Explanation(name, backend, problem.method, reason, obstacles)
