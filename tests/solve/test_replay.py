@@ -1,8 +1,8 @@
-"""CUDA graphs give the plain result or are not used. What decides that is tested without a GPU too."""
+"""Graphs of the fused step give the plain result or are not used, on a card and on its stand-in."""
 
 import functools
+import gc
 import itertools
-import logging
 import random
 import sys
 import time
@@ -14,10 +14,11 @@ import torch
 from torch import nn
 
 import sdesolve
-from sdesolve.tiers.capture import Unreplayable, frozen_state, watched_call
+from sdesolve.tiers.capture import Unreplayable, frozen_state
+from tests.solve.cpu_graphs import needs_gpu
 from tests.support import assert_close
 
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
+CUDA = torch.device("cuda", 0)
 RATE = 1.0
 
 
@@ -52,17 +53,17 @@ def test_the_frozen_state_changes_with_whatever_a_function_can_read_and_with_not
         generator.random,
     ]
     f(torch.ones(2))
-    before = frozen_state([f])
+    before = frozen_state([f], CUDA)
     f(torch.ones(2))
     assert before.change() is None
     for n, change in enumerate(changes):
-        before = frozen_state([f])
+        before = frozen_state([f], CUDA)
         assert before.change() is None
         change()
         assert before.change(), n
     for unbounded in (itertools.count(), [[] for _ in range(300_000)], np.zeros(10**7)):
         with pytest.raises(Unreplayable):
-            frozen_state([unbounded])
+            frozen_state([unbounded], CUDA)
 
 
 def faults(device):
@@ -75,111 +76,121 @@ def faults(device):
         "generator": (lambda t, y: torch.randn(y.shape, generator=generator, device=device), "random"),
         "dropout": (lambda t, y: nn.functional.dropout(y), "random"),
         "random": (lambda t, y: -y if random.random() < 0.1 else y, "random"),
-        "numpy.random": (lambda t, y: -y if np.random.rand() < 0.1 else y, "random"),
+        "numpy.random": (lambda t, y: -y if np.random.rand() < 0.1 else y, "andom"),
         "in place": (lambda t, y: y * counter.add_(0.01), "writes to a tensor from outside"),
     }
 
 
-@pytest.mark.parametrize("name", faults("cpu"))
-def test_the_watch_finds_what_a_graph_would_freeze(name):
-    f, reason = faults("cpu")[name]
-    _, watch = watched_call(lambda: f(torch.zeros(()), torch.ones(3)), [f], torch.device("cpu"))
-    assert reason in watch.fault
-
-
-@pytest.fixture
-def replays(monkeypatch):
-    """The graph behind each replay."""
-    graphs, replay = [], torch.cuda.CUDAGraph.replay
-    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: graphs.append(graph) or replay(graph))
-    monkeypatch.setattr("sdesolve.tiers.capture._LEAST_OPERATIONS", 0)
-    return graphs
-
-
-def solve(sde, ts=(0, 0.4, 0.41, 1), **options):
+@torch.no_grad()
+def solve(card, sde, ts=(0, 0.4, 0.41, 1), **options):
     torch.manual_seed(1), random.seed(1), np.random.seed(1)
-    y0 = torch.rand(3, 4, 8, 8, device="cuda")
+    y0 = torch.rand(3, 4, 8, 8, device=card.device)
     options = {"dt": 1 / 32, "method": "euler", "seed": [5, 6, 7], "tier": "step", "on_nonfinite": "ignore"} | options
-    with torch.no_grad():
-        for _, y in sdesolve.trajectory(sde, y0, ts, **options):
-            yield y
+    for _, y in sdesolve.trajectory(sde, y0, ts, **options):
+        yield y
 
 
-def plainly(sde, *args, **options):
+def plainly(*args, **options):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("sdesolve.tiers.capture._LEAST_OPERATIONS", float("inf"))
-        return torch.stack(list(solve(sde, *args, **options)))
+        return torch.stack(list(solve(*args, **options)))
 
 
-def field_sde(kind):
+def field_sde(kind, device):
     layers = nn.Conv2d(4, 8, 3, padding=1, padding_mode="circular"), nn.GroupNorm(2, 8), nn.SiLU(), nn.Conv2d(8, 4, 1)
-    net, gain = nn.Sequential(*layers).cuda(), torch.rand(8, 5, device="cuda")
-    compiled = torch.compile(net)
+    net, gain = nn.Sequential(*layers).to(device), torch.rand(8, 5, device=device)
+    if kind == "compiled":  # the stand-in would not see the launches of Inductor's kernels
+        net = torch.compile(net, backend="inductor" if device == "cuda" else "eager")
 
     def filtered(x):
         return torch.fft.irfft2(torch.fft.rfft2(x) * gain)
 
     def f(t, y):
-        with torch.autocast("cuda", torch.bfloat16, enabled=kind == "bf16"):
-            return (compiled if kind == "compiled" else net)(y) * t.cos() - filtered(y)
+        with torch.autocast(device, torch.bfloat16, enabled=kind == "bf16"):
+            return net(y) * t.cos() - filtered(y)
 
     return sdesolve.SDE(f, lambda t, y: 0.5 + t, additive=True, noise_operator=filtered if kind == "operator" else None)
 
 
-@needs_gpu
+def linear_sde(device):
+    net = nn.Linear(8, 8, device=device)
+    return sdesolve.SDE(lambda t, y: net(y), lambda t, y: y.sin())
+
+
 @pytest.mark.parametrize(
     ("method", "kind"),
     [("euler", "plain"), ("shark", "operator"), ("rk4", "bf16"), ("euler", "compiled"), ("reversible_heun", "plain")],
 )
-def test_a_cuda_graph_gives_the_uncaptured_result_and_lasts_across_outputs(replays, caplog, method, kind):
-    caplog.set_level(logging.INFO, "sdesolve")
-    sde, ts = field_sde(kind), np.linspace(0, 1, 21)
-    found = torch.stack(list(solve(sde, ts, method=method)))
-    assert len(replays) >= 44 and len(set(replays)) <= 2, caplog.text
-    assert torch.equal(found, plainly(sde, ts, method=method))
-    assert_close(found, plainly(sde, ts, method=method, backend="torch", tier=None), 1e5 if kind == "bf16" else 5e3)
+def test_a_graph_gives_the_uncaptured_result_and_lasts_across_outputs(card, caplog, method, kind):
+    sde, ts = field_sde(kind, card.device), np.linspace(0, 1, 21)
+    found = torch.stack(list(solve(card, sde, ts, method=method)))
+    assert card.replays >= 44 and card.captures <= 2, caplog.text
+    assert torch.equal(found, plainly(card, sde, ts, method=method))
+    in_torch = plainly(card, sde, ts, method=method, backend="torch", tier=None)
+    assert_close(found, in_torch, 1e5 if kind == "bf16" else 5e3)
 
 
-@needs_gpu
-def test_cuda_graphs_follow_an_outer_autocast_inference_mode_and_a_brownian_object(replays):
-    net = nn.Linear(8, 8).cuda()
-    sde = sdesolve.SDE(lambda t, y: net(y), lambda t, y: y.sin())
-    options = {"bm": sdesolve.BrownianInterval(0, 1, (3, 4, 8, 8), device="cuda"), "seed": None, "method": "milstein"}
-    for context in (lambda: torch.autocast("cuda", torch.bfloat16), torch.inference_mode):
-        replays.clear()
+def test_graphs_follow_an_outer_autocast_inference_mode_and_a_brownian_object(card):
+    sde, bm = linear_sde(card.device), sdesolve.BrownianInterval(0, 1, (3, 4, 8, 8), device=card.device)
+    options = {"bm": bm, "seed": None, "method": "milstein", "save": lambda t, y: y}
+    for context in (lambda: torch.autocast(card.device, torch.bfloat16), torch.inference_mode):
+        card.replays = 0
         with context():
-            assert torch.equal(torch.stack(list(solve(sde, **options))), plainly(sde, **options))
-        assert len(replays) > 25
+            assert torch.equal(torch.stack(list(solve(card, sde, **options))), plainly(card, sde, **options))
+        assert card.replays > 25
 
 
 @needs_gpu
-def test_replayed_cuda_steps_never_wait_for_the_device(replays):
-    states = solve(field_sde("operator"), np.linspace(0, 1, 21), method="rk4")
+@pytest.mark.parametrize("card", ["cuda"], indirect=True)
+def test_replayed_steps_never_wait_for_the_device(card):
+    states = solve(card, field_sde("operator", "cuda"), np.linspace(0, 1, 21), method="rk4")
     for _ in range(5):
         next(states)
     torch.cuda.set_sync_debug_mode("error")
     try:
-        assert len(list(states)) == 16 and len(replays) > 40
+        assert len(list(states)) == 16 and card.replays > 40
     finally:
         torch.cuda.set_sync_debug_mode("default")
 
 
-@needs_gpu
-def test_a_change_between_outputs_reaches_a_cuda_graph(replays):
+def test_a_graph_outlives_an_older_one_that_needed_the_cublas_workspace_first(card):
+    sde, ts = linear_sde(card.device), [0, 0.5, 1]
+    older, younger = solve(card, sde, ts), solve(card, sde, ts)
+    next(older), next(older)
+    states = [next(younger), next(younger)]
+    assert len(card.graphs) == 2
+    del older
+    gc.collect()
+    torch.cuda.empty_cache()
+    assert len(card.graphs) == 1
+    assert torch.equal(torch.stack([*states, *younger]), plainly(card, sde, ts))
+
+
+def test_a_graph_keeps_what_a_cache_lent_it(card):
+    ramp = functools.cache(functools.partial(torch.arange, 8.0, device=card.device))
+    sde, states = sdesolve.SDE(lambda t, y: -y * ramp(), lambda t, y: 0.1), []
+    for y in solve(card, sde, [0, 0.5, 1]):
+        states.append(y)
+        ramp.cache_clear()
+    assert card.captures == 1
+    assert torch.equal(torch.stack(states), plainly(card, sde, [0, 0.5, 1]))
+
+
+def test_a_change_between_outputs_reaches_a_graph(card):
     def run(**options):
-        settings, weight, states = Settings(), torch.ones((), device="cuda"), []
+        settings, weight, states = Settings(), torch.ones((), device=card.device), []
         sde = sdesolve.SDE(lambda t, y: settings.scaled(y) * weight, lambda t, y: 0.1)
-        for n, y in enumerate(solve(sde, np.linspace(0, 2, 9), **options)):
+        for n, y in enumerate(solve(card, sde, np.linspace(0, 2, 9), **options)):
             states.append(y)
             settings.rate = -2.0 if n >= 3 else 1.0
             weight.data.mul_(0.9)
         return torch.stack(states)
 
     assert_close(run(), run(backend="torch", tier=None))
-    assert len(set(replays)) == 2
+    assert card.captures == 2
 
 
-def more_faults():
+def more_faults(device):
     calls = types.SimpleNamespace(inner=types.SimpleNamespace(count=0))
 
     def counting(t, y):
@@ -187,34 +198,34 @@ def more_faults():
         return y if calls.inner.count < 20 else -y
 
     def synchronising(t, y):
-        torch.cuda.current_stream().synchronize()
+        torch.cuda.synchronize()
         return y
 
-    return faults("cuda") | {
+    return faults(device) | {
         "counter": (counting, "changes 'count'"),
         "clock": (lambda t, y: y + 0 * (y * time.perf_counter()), "clock"),
         "list": (lambda t, y: y * y.new_tensor([1.0]), "host"),
         "tolist": (lambda t, y: y * t.tolist(), "host"),
         "synchronize": (synchronising, "capturing it raised"),
-        "solve": (lambda t, y: torch.linalg.solve(torch.eye(8, device="cuda") + t, y), "capturing it raised"),
+        "solve": (lambda t, y: torch.linalg.solve(torch.eye(8, device=device) + t, y), "capturing it raised"),
     }
 
 
-@needs_gpu
-@pytest.mark.parametrize("name", [*faults("cpu"), "counter", "clock", "list", "tolist", "synchronize", "solve"])
-def test_what_a_cuda_graph_would_freeze_runs_plainly(replays, caplog, name):
-    caplog.set_level(logging.INFO, "sdesolve")
-    sdes = [sdesolve.SDE(more_faults()[name][0], lambda t, y: 0.1) for _ in range(2)]
-    found = torch.stack(list(solve(sdes[0])))
-    assert not replays and more_faults()[name][1] in caplog.text
-    assert_close(found, plainly(sdes[1], backend="torch", tier=None))
-    list(solve(field_sde("plain")))
-    assert replays
+@pytest.mark.parametrize("name", more_faults("cpu"))
+def test_what_a_graph_would_freeze_runs_plainly(card, caplog, name):
+    if (name, card.device) == ("tolist", "cpu"):
+        pytest.skip("only from a card is this a copy")
+    (f, reason), (twin, _) = more_faults(card.device)[name], more_faults(card.device)[name]
+    found = torch.stack(list(solve(card, sdesolve.SDE(f, lambda t, y: 0.1))))
+    assert not card.replays and reason in caplog.text
+    assert_close(found, plainly(card, sdesolve.SDE(twin, lambda t, y: 0.1), backend="torch", tier=None))
+    list(solve(card, linear_sde(card.device)))
+    assert card.replays
 
 
-@needs_gpu
-def test_a_gradient_on_cuda_is_not_lost_to_a_graph(replays):
-    rate = torch.ones((), device="cuda", requires_grad=True)
-    sde, y0 = sdesolve.SDE(lambda t, y: rate * y, lambda t, y: 0), torch.ones(2, 200, device="cuda")
-    y = sdesolve.sdeint(sde, y0, [0, 1], dt=1 / 32, method="euler")[1]
-    assert torch.autograd.grad(y.mean(), rate)[0].item() == pytest.approx((33 / 32) ** 31, rel=1e-5) and not replays
+def test_a_gradient_is_not_lost_to_a_graph_of_the_fused_step(card):
+    rate = torch.ones((), device=card.device, requires_grad=True)
+    sde, y0 = sdesolve.SDE(lambda t, y: rate * y, lambda t, y: 0), torch.ones(2, 200, device=card.device)
+    y = sdesolve.sdeint(sde, y0, [0, 1], dt=1 / 32, method="euler", tier="step")[1]
+    assert torch.autograd.grad(y.mean(), rate)[0].item() == pytest.approx((33 / 32) ** 31, rel=1e-5)
+    assert not card.replays

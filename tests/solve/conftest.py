@@ -1,0 +1,3 @@
+from tests.solve.cpu_graphs import card
+
+__all__ = ["card"]
