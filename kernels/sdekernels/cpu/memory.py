@@ -15,7 +15,7 @@ from .vectors import I32, I64, Builder, Value, constant
 _SIDE = 8
 """Wide rows move in squares of this many lanes by this many components."""
 
-_PERMUTED_REGISTERS = 16
+_PERMUTED_REGISTERS = 8
 """A table that fills up to this many registers is quicker to permute than to read lane by lane."""
 
 
@@ -32,14 +32,36 @@ _PERMUTES = {
 
 
 def fetch(b: Builder, table: Value, length: int, places: Value) -> Value:
-    """table[place], for each lane's place, which lies within `length`."""
-    number = table.type.pointee
-    size = b.lanes // b.registers(ir.VectorType(number, b.lanes))
-    permute = _PERMUTES.get((number.intrinsic_name, size))
-    if permute and permute.feature in b.features and length <= _PERMUTED_REGISTERS * size:
+    """table[place], for each lane's place, which lies within `length`.
+
+    A short table is permuted in registers. So is a window of a long one, if all lanes read near the first.
+    """
+    kind = ir.VectorType(table.type.pointee, b.lanes)
+    size = b.lanes // b.registers(kind)
+    permute = _PERMUTES.get((kind.element.intrinsic_name, size))
+    if permute is None or permute.feature not in b.features:
+        return _lane_by_lane(b, table, places)
+
+    def permuted(table: Value, length: int, places: Value) -> Value:
         parts = [b.shuffle(places, places, range(first, first + size)) for first in range(0, b.lanes, size)]
         return b.join([_from_registers(b, table, length, part, permute.name) for part in parts])
-    result = b.splat(number(0))
+
+    if length <= _PERMUTED_REGISTERS * size:
+        return permuted(table, length, places)
+    window, result = _PERMUTED_REGISTERS * size // 2, b.local(kind)
+    centred = b.sub(b.extract_element(places, I32(0)), I32(window // 2))
+    start = b.minimum(b.select(b.icmp_signed("<", centred, I32(0)), I32(0), centred), I32(length - window))
+    inside = b.sub(places, b.splat(start))
+    with b.if_else(b.any(b.icmp_unsigned(">=", inside, b.splat(I32(window))))) as (apart, near):
+        with apart:
+            b.store(_lane_by_lane(b, table, places), result)
+        with near:
+            b.store(permuted(b.at(table, b.zext(start, I64)), window, inside), result)
+    return b.load(result)
+
+
+def _lane_by_lane(b: Builder, table: Value, places: Value) -> Value:
+    result = b.splat(table.type.pointee(0))
     for lane in map(I32, range(b.lanes)):
         place = b.zext(b.extract_element(places, lane), I64)
         result = b.insert_element(result, b.load(b.at(table, place)), lane)

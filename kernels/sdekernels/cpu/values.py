@@ -6,6 +6,7 @@ vectors, or a `View` of one. Connected pointwise operations share one loop over 
 
 from __future__ import annotations
 
+import functools
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
@@ -19,6 +20,9 @@ from .vectors import Builder, Value, scalar_type
 
 _UNROLLED = 400
 """A loop over a narrow value is unrolled while it has at most this many operations in all."""
+
+_CHEAP = 4
+"""Operations that take less time than the latency of an addition."""
 
 
 class View(NamedTuple):
@@ -147,21 +151,33 @@ class Values:
         b, (x,) = self.b, node.args
         group, columns = ordered([x], self.known), x.width // node.width
         kept = {other: self.array(other) for other in self._needed_outside(group, node)}
-        results, running = self.array(node), b.local(b.vector_type(node.dtype))
+        results = self.array(node)
+        # Cheap terms would wait for the sum before them, so they go to several sums in turn.
+        chains = 4 if columns > NARROW and len(group) <= _CHEAP else 1
+        running = [b.local(b.vector_type(node.dtype)) for _ in range(chains)]
 
-        def take(k: Position) -> None:
-            term = b.splat(self._compute(group, kept, k)[x] if group else self.component(x, k))
-            old = b.load(running)
+        def combine(old: Value, term: Value) -> Value:
             if node.op == "peak":
-                b.store(b.select(b.fcmp_ordered(">", term, old), term, old), running)
-            else:
-                b.store(b.fadd(old, term, flags=["contract"]), running)
+                return b.select(b.fcmp_ordered(">", term, old), term, old)
+            return b.fadd(old, term, flags=["contract"])
+
+        def take(row: Value, column: Value, cell: Value) -> None:
+            k = Position(row, column, columns)
+            term = self._compute(group, kept, k)[x] if group else self.component(x, k)
+            b.store(combine(b.load(cell), b.splat(term)), cell)
 
         def one_row(row: Value) -> None:
-            b.store(b.splat(scalar_type(node.dtype)(-np.inf if node.op == "peak" else -0.0)), running)
-            unroll = columns <= NARROW and columns * len(group) <= _UNROLLED
-            b.repeat(columns, lambda column: take(Position(row, column, columns)), unroll)
-            b.store(b.load(running), b.at(results, row))
+            def take_some(start: Value, count: int) -> None:
+                for n in range(count):
+                    take(row, b.affine(start, 1, n), running[n])
+
+            for cell in running:
+                b.store(b.splat(scalar_type(node.dtype)(-np.inf if node.op == "peak" else -0.0)), cell)
+            if columns <= NARROW and columns * len(group) <= _UNROLLED:
+                b.repeat(columns, lambda column: take(row, column, running[0]), unroll=True)
+            else:
+                b.blocks(columns, chains, take_some)
+            b.store(functools.reduce(combine, map(b.load, running)), b.at(results, row))
 
         b.repeat(node.width, one_row, unroll=node.width == 1)
         self.known |= kept
