@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from .agreement import assert_finite
-from .timing import finished, once, time_together
+from .timing import finished, once, time_together, use_cpu_time
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # or jax takes the card's memory from torch
 
@@ -19,6 +19,12 @@ VERDICTS = {True: "met", False: "MISSED"}
 def pytest_addoption(parser):
     parser.addoption("--all-peers", action="store_true", help="also time the peers that are far behind another")
     parser.addoption("--check-targets", action="store_true", help="fail the benchmarks that miss their targets")
+    parser.addoption("--cpu-time", action="store_true", help="count CPU time on one thread, for a busy machine")
+
+
+def pytest_configure(config):
+    if config.getoption("--cpu-time"):
+        use_cpu_time()
 
 
 @pytest.fixture

@@ -135,3 +135,15 @@ def test_barrier_beside_an_event(race, paths):
     arguments = jax.device_put((jnp.ones(paths), jax.random.split(jax.random.key(0), paths)), jax.devices("cpu")[0])
     peers = {"diffrax": lambda: task(*arguments).block_until_ready()}
     race(solved("barrier", torch.ones(paths), STEPS), peers, 5, agree=assert_same_law)
+
+
+@pytest.mark.parametrize(("cells", "members"), [(32, 1000), (512, 64)])
+def test_heat_equation(race, device, cells, members):
+    """skrock, which finds its own stages, at 100 times the longest step at which Euler-Maruyama is stable."""
+    sde = sdesolve.SDE(lambda t, u: u.roll(1, 1) - 2 * u + u.roll(-1, 1), lambda t, u: 1.0, additive=True)
+    u0 = torch.zeros(members, cells, device=device)
+
+    def task(method, dt):
+        return lambda: sdesolve.sdeint(sde, u0, [0, 3200], dt=dt, method=method)[-1].mean(1)
+
+    race(task("skrock", 50), {"method=euler": task("euler", 0.5)}, 5, agree=assert_same_law)

@@ -1,4 +1,4 @@
-"""Wall-clock timing of tasks that may run on a GPU."""
+"""Timing of tasks that may run on a GPU."""
 
 import contextlib
 import math
@@ -11,6 +11,16 @@ COMPILED = ("compiled", "jax scan", "diffrax")
 """Peers whose first call compiles."""
 
 
+_clock, _timer, _alarm = time.perf_counter, signal.ITIMER_REAL, signal.SIGALRM
+
+
+def use_cpu_time():
+    """Count this process's CPU time on one thread of torch's, which other work on the machine disturbs little."""
+    global _clock, _timer, _alarm
+    _clock, _timer, _alarm = time.process_time, signal.ITIMER_PROF, signal.SIGPROF
+    torch.set_num_threads(1)
+
+
 def finished(task):
     def run():
         task()
@@ -21,9 +31,9 @@ def finished(task):
 
 
 def once(task):
-    start = time.perf_counter()
+    start = _clock()
     task()
-    return time.perf_counter() - start
+    return _clock() - start
 
 
 def least(task, seconds):
@@ -44,14 +54,14 @@ def _stop(*_):
 
 def within(task, seconds):
     """The time of one run, or infinity if it had to be stopped."""
-    previous = signal.signal(signal.SIGALRM, _stop)
+    previous = signal.signal(_alarm, _stop)
     with contextlib.suppress(_OutOfTimeError):
-        signal.setitimer(signal.ITIMER_REAL, seconds)
+        signal.setitimer(_timer, seconds, 0.1)  # it repeats, since a finaliser may swallow the first
         try:
             return once(task)
         finally:
-            signal.setitimer(signal.ITIMER_REAL, 0)
-            signal.signal(signal.SIGALRM, previous)
+            signal.setitimer(_timer, 0)
+            signal.signal(_alarm, previous)
     return math.inf
 
 

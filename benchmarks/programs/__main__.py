@@ -1,30 +1,15 @@
 """Time programs by CPU time on one thread, which other work on the machine disturbs little."""
 
 import argparse
-import time
 from types import SimpleNamespace
 
-import torch
 import torchsde
 
 import sdesolve
 
+from ..timing import least, once, use_cpu_time
 from . import PROGRAMS
 from .program import assert_as_torchsde, with_options
-
-
-def cpu_seconds(task):
-    start = time.process_time()
-    task()
-    return time.process_time() - start
-
-
-def least_cpu_seconds(task):
-    """The least of two runs, or of as many as fit in half a second."""
-    times = [cpu_seconds(task), cpu_seconds(task)]
-    while sum(times) < 0.5:
-        times.append(cpu_seconds(task))
-    return min(times)
 
 
 def explaining(options):
@@ -41,12 +26,12 @@ def explaining(options):
 def measure(name, args):
     program, options = PROGRAMS[name], {"backend": args.backend, "tier": args.tier}
     run, ours = program.load(), with_options(**options)
-    first = cpu_seconds(lambda: run(ours))
-    mine = least_cpu_seconds(lambda: run(ours))
+    first = once(lambda: run(ours))
+    mine = least(lambda: run(ours), 0.5)
     line = f"{name:26}{1e3 * mine:8.1f} ms, first {first:4.1f} s"
     if not args.alone:
         peer, task = ("diffrax", program.diffrax()) if program.diffrax else ("torchsde", lambda: run(torchsde))
-        theirs = least_cpu_seconds(task)
+        theirs = min(once(task), least(task, 0.5))
         line += f" | {peer:8}{1e3 * theirs:8.1f} ms | {theirs / mine:5.2f}x, target {program.target}"
     print(line, flush=True)
     if args.explain:
@@ -66,7 +51,7 @@ def main():
     args = parser.parse_args()
     if unknown := set(args.names) - set(PROGRAMS):
         parser.error(f"there is no program {', '.join(sorted(unknown))}")
-    torch.set_num_threads(1)
+    use_cpu_time()
     for name in args.names or PROGRAMS:
         measure(name, args)
 

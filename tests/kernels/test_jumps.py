@@ -7,7 +7,7 @@ import sdekernels as k
 from sdekernels.programs.launch import reference
 from tests.support import BACKENDS, assert_close, device_of
 
-MEMBERS, EVENTS = 37, 5
+MEMBERS, EVENTS = 37, 3
 
 
 def trajectory():

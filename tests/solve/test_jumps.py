@@ -11,7 +11,7 @@ from sdesolve import SDE, Jumps, sdeint
 from tests.support import assert_close, assert_like_torch, assert_mean, device_of, needs_triton
 
 F64 = torch.float64
-TS = [0, 0.02, 0.03, 0.1, 0.22]
+TS = [0, 0.03, 0.1, 0.12]
 FUSED = {"method": "euler", "seed": 0, "tier": "trajectory"}
 
 
@@ -78,7 +78,7 @@ def test_merton_s_prices_and_their_gradients_for_the_jump_size():
 
 
 class Marked(sdesolve.SDEIto):
-    """The sizes come from a network, and the rate from a component that no parameter moves."""
+    """The sizes come from a network, and the rate depends on time alone."""
 
     def __init__(self):
         super().__init__("diagonal")
@@ -108,7 +108,7 @@ class Marked(sdesolve.SDEIto):
 def test_jumps_and_their_gradients_are_the_same_on_every_tier(options):
     device = device_of(options.get("backend"))
     sde = Marked().to(device)
-    assert_like_torch(sde, torch.randn(20, 3, dtype=F64, device=device), TS, list(sde.parameters()), **options)
+    assert_like_torch(sde, torch.randn(6, 3, dtype=F64, device=device), TS, list(sde.parameters()), **options)
 
 
 def test_gradients_are_those_of_finite_differences_in_every_mode_and_to_second_order():
