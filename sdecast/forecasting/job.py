@@ -1,11 +1,10 @@
-"""Solving a forecast batch by batch into its journal, while a second thread writes and tallies."""
+"""Solving a forecast batch by batch into its journal, while a second thread writes."""
 
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,8 +13,10 @@ import xarray as xr
 from ..storage.chunks import Array
 from ..storage.journal import Journal
 from ..storage.tiles import Box, Tiling, sizes
+from .download import Download
 from .request import DIMS, Request, progress_bar
-from .summary import Summary, merge
+from .summary import Summary
+from .tally import Tallies
 
 SLAB_BYTES = 2**21  # The leads of a batch are handed on in slabs of this size, which also makes a chunk of the store.
 
@@ -31,7 +32,7 @@ class Job:
         self.batches = Tiling(request.shape[:3], tuple(batch))
         state_bytes = 4 * math.prod(request.state_shape)
         self.slabs = Tiling.of(request.shape[3:], SLAB_BYTES // (math.prod(batch) * state_bytes))
-        self.tallied = [str(field) for field in request.sample if summary.terms(str(field))]
+        self.tallies = Tallies(request, summary)
         self._first_axis = 0 if "trajectory" in request.initial.dims else 1
 
     def frame(self) -> xr.Dataset:
@@ -55,20 +56,22 @@ class Job:
 
     def tally_bytes(self, processes: int) -> int:
         """The most that the running statistics take on disk: one tally a start, and two more for each process."""
-        sample, (runs, times, _, leads) = self.request.sample, self.request.shape
+        runs, times, _, leads = self.request.shape
         starts = runs * times + 2 * processes * math.prod(self.batches.tile[:2])
-        return 8 * starts * leads * sum(self.summary.terms(field) * sample[field].size for field in self.tallied)
+        return 8 * starts * leads * self.tallies.rows * math.prod(self.request.state_shape[1:])
 
     def solve(self, batches: Sequence[int], done: Sequence[range], progress: bool) -> None:
         """Solve and record these rising `batches`. Each extends the span that ends before it, if `done` has one."""
         spans = {span.stop: span for span in done}
-        members = sum(math.prod(sizes(self.batches[batch])) for batch in batches)
-        with _background() as hand_on, progress_bar(members * len(self.request.leads), progress) as bar:
+        solved = sum(math.prod(sizes(self.batches[batch])) for batch in batches)
+        with _background() as hand_on, progress_bar(solved * len(self.request.leads), progress) as bar:
             for batch in batches:
                 continues = batch in spans and self.batches[batch][2].start > 0
                 before = spans.pop(batch) if continues else range(batch, batch)
                 for slab, values in enumerate(self.request.solve(self.batches[batch], self.slabs, bar.update)):
-                    hand_on(self._record, batch, before, slab, values)
+                    members = Download(values) if "members" in self.summary.keep else None
+                    tally = Download(self.tallies.of(values)) if self.tallies.rows else None
+                    hand_on(self._record, batch, before, slab, members, tally)
                 hand_on(self.journal.commit, batch, before)
                 spans[batch + 1] = range(before.start, batch + 1)
 
@@ -77,37 +80,38 @@ class Job:
         spans = self.journal.spans()
         if sum(map(len, spans)) != len(self.batches):
             raise OSError(f"Some batches are missing from {self.journal.folder}. All processes must share that folder.")
+        if not self.tallies.rows:
+            return
         for _, group in itertools.groupby(spans, lambda span: span.start // self.batches.counts[2]):
             first, *others = group
-            for field, (slab, leads) in itertools.product(self.tallied, enumerate(self.slabs)):
-                tally = np.load(self._tally_file(self.journal.done(first), field, slab))
+            for slab, leads in enumerate(self.slabs):
+                tally = self._load(first, slab)
                 for span in others:
-                    part = np.load(self._tally_file(self.journal.done(span), field, slab))
-                    tally = merge(tally, self._members(range(first.start, span.start)), part, self._members(span))
-                for name, values in self.summary.results(field, tally, self.request.members).items():
-                    thresholds = (slice(0, values.shape[2]),) if values.ndim == tally.ndim else ()
+                    so_far = self._members(range(first.start, span.start))
+                    tally = self.tallies.merged(tally, so_far, self._load(span, slab), self._members(span))
+                for name, values, by_threshold in self.tallies.results(tally):
+                    thresholds = (slice(0, values.shape[2]),) if by_threshold else ()
                     self._write(name, self.batches[first.start][:2] + thresholds + leads, values)
 
-    def _record(self, batch: int, before: range, slab: int, values: np.ndarray) -> None:
-        fields = self.request.fields(values)
-        if "members" in self.summary.keep:
-            for field, variable in fields.items():
-                self._write(str(field), self.batches[batch] + self.slabs[slab], variable.values)
-        for field in self.tallied:
-            tally = self.summary.tally(field, fields[field].values)
+    def _record(self, batch: int, before: range, slab: int, members: Download | None, tally: Download | None) -> None:
+        if members is not None:
+            for name, field in self.request.fields(members.numpy()).items():
+                self._write(str(name), self.batches[batch] + self.slabs[slab], field.values)
+        if tally is not None:
+            total = tally.numpy()
             if before:
-                earlier = np.load(self._tally_file(self.journal.done(before), field, slab))
-                tally = merge(earlier, self._members(before), tally, values.shape[2])
-            np.save(self._tally_file(self.journal.workplace(batch), field, slab), tally)
+                own = self._members(range(batch, batch + 1))
+                total = self.tallies.merged(self._load(before, slab), self._members(before), total, own)
+            np.save(self.journal.workplace(batch) / f"{slab}.npy", total)
+
+    def _load(self, span: range, slab: int) -> np.ndarray:
+        return np.load(self.journal.done(span) / f"{slab}.npy")
 
     def _write(self, name: str, box: Box, values: np.ndarray) -> None:
         self.journal.store.write(name, box[self._first_axis :], values[0] if self._first_axis else values)
 
     def _members(self, span: range) -> int:
         return self.batches[span[-1]][2].stop - self.batches[span[0]][2].start
-
-    def _tally_file(self, folder: Path, field: str, slab: int) -> Path:
-        return folder / f"{self.tallied.index(field)}-{slab}.npy"
 
 
 @contextmanager

@@ -25,6 +25,7 @@ from ..data.regrid import regridded
 from ..nets.forecaster import Forecaster
 from ..storage.sizes import require_memory
 from ..storage.tiles import Box, Tiling, indices, sizes
+from .download import Download
 from .ensemble import batch_size, check_steps, stream_batch
 from .given import Supply
 from .schedule import parse_leads
@@ -85,20 +86,19 @@ class Request:
         fitting = batch_size(self.dynamics.device, self.layout.shape)
         return Tiling.of(self.shape[:3], min(fitting, math.ceil(math.prod(self.shape[:3]) / processes)))
 
-    def solve(self, box: Box, slabs: Iterable[Box], advance: Callable[[int], Any]) -> Iterator[np.ndarray]:
-        """One batch's values, (*DIMS, *state_shape), for each of the `slabs` that tile the leads."""
+    def solve(self, box: Box, slabs: Iterable[Box], advance: Callable[[int], Any]) -> Iterator[torch.Tensor]:
+        """One batch's values, (*DIMS, *state_shape), for each of the `slabs` that tile the leads, on any device."""
         batch = [
             (self.starts[run * len(self.times) + time], number)
             for run, time, number in itertools.product(*map(indices, box))
         ]
         stream = stream_batch(self.dynamics, batch, self.leads, self.seed, self.stepping)
-        for slab in slabs:
-            values = np.empty((len(batch), *sizes(slab), *self.state_shape), np.float32)
-            for index in range(values.shape[1]):
-                fields = next(stream).cpu().numpy()
-                values[:, index] = fields if self.points is None else self.points(fields)
+        for (leads,) in slabs:
+            parts = []
+            for fields in itertools.islice(stream, len(indices(leads))):
+                parts.append(fields if self.points is None else torch.from_numpy(self.points(fields.cpu().numpy())))
                 advance(len(batch))
-            yield values.reshape(*sizes(box), *values.shape[1:])
+            yield torch.stack(parts, 1).unflatten(0, sizes(box))
 
     def in_memory(self, progress: bool) -> xr.Dataset:
         shape = (*self.shape, *self.state_shape)
@@ -106,8 +106,11 @@ class Request:
         values, slabs = np.empty(shape, np.float32), Tiling.of(self.shape[3:], 1)
         with progress_bar(math.prod(self.shape), progress) as bar:
             for box in self.batches():
-                for slab, part in zip(slabs, self.solve(box, slabs, bar.update), strict=True):
-                    values[box + slab] = part
+                downloads = map(Download, self.solve(box, slabs, bar.update))
+                one_behind = itertools.pairwise(itertools.chain(downloads, [None]))  # so each copy overlaps a solve
+                for slab, (download, _) in zip(slabs, one_behind, strict=True):
+                    assert download is not None
+                    values[box + slab] = download.numpy()
         return self.labelled(self.fields(values))
 
     @cached_property

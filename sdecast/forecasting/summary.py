@@ -1,4 +1,4 @@
-"""Means, spreads and exceedance probabilities, gathered one batch of members at a time."""
+"""What a forecast's file holds: members, means, spreads and exceedance probabilities."""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -6,11 +6,9 @@ from dataclasses import dataclass
 from numbers import Real
 from typing import Any
 
-import numpy as np
 import xarray as xr
 
 KINDS = ("members", "mean", "spread")
-SIDES = {"above": np.greater, "below": np.less}
 MOST_THRESHOLDS = 1000
 
 Thresholds = Mapping[str, float | Iterable[float]]
@@ -27,11 +25,7 @@ class Output:
 
 @dataclass(frozen=True)
 class Summary:
-    """What to keep of an ensemble.
-
-    A field's tally is float64, shaped (trajectory, time, term, lead, ...). Its terms are the sum, the sum of squared
-    deviations from the mean, and the number of members beyond each threshold.
-    """
+    """What to keep of an ensemble."""
 
     keep: tuple[str, ...]
     thresholds: dict[str, dict[str, list[float]]]  # by field, then by side
@@ -59,11 +53,6 @@ class Summary:
             raise ValueError(f"Nothing would be written. Keep some of {', '.join(KINDS)}, or give a threshold.")
         return cls(tuple(kind for kind in KINDS if kind in asked), thresholds)
 
-    def terms(self, field: str) -> int:
-        """The length of the field's tally, which is 0 if it needs none."""
-        counts = sum(map(len, self.thresholds.get(field, {}).values()))
-        return 2 + counts if counts or {"mean", "spread"} & set(self.keep) else 0
-
     def outputs(self, sample: xr.Dataset, members: int) -> dict[str, Output]:
         outputs: list[tuple[str, Output]] = []
         for field, attrs in ((str(name), variable.attrs) for name, variable in sample.items()):
@@ -88,30 +77,3 @@ class Summary:
                 name = f"{field}_{side}_threshold"
                 coordinates[name] = xr.Variable(name, values, units)
         return coordinates
-
-    def tally(self, field: str, values: np.ndarray) -> np.ndarray:
-        """The tally of `values`, shaped (trajectory, time, member, lead, ...)."""
-        terms = [values.sum(2, dtype=np.float64), values.var(2, dtype=np.float64) * values.shape[2]]
-        for side, thresholds in self.thresholds.get(field, {}).items():
-            terms += [SIDES[side](values, threshold).sum(2) for threshold in thresholds]
-        return np.stack(terms, 2)
-
-    def results(self, field: str, tally: np.ndarray, members: int) -> dict[str, np.ndarray]:
-        """The field's statistics by name, from the tally of all its members."""
-        mean, results, first = tally[:, :, 0] / members, {}, 2
-        if "mean" in self.keep:
-            results[f"{field}_mean"] = mean
-        if "spread" in self.keep:
-            results[f"{field}_spread"] = np.sqrt(tally[:, :, 1] / (members - 1))
-        for side, thresholds in self.thresholds.get(field, {}).items():
-            shares = tally[:, :, first : first + len(thresholds)] / members
-            results[f"{field}_{side}"] = np.where(np.isnan(mean)[:, :, None], np.nan, shares)  # levels not forecast
-            first += len(thresholds)
-        return results
-
-
-def merge(first: np.ndarray, first_members: int, second: np.ndarray, second_members: int) -> np.ndarray:
-    """The tally of two sets of members together. Working with deviations keeps a small spread about a large mean."""
-    total, shift = first + second, second[:, :, 0] / second_members - first[:, :, 0] / first_members
-    total[:, :, 1] += shift**2 / (1 / first_members + 1 / second_members)
-    return total

@@ -23,7 +23,7 @@ from .chunks import Array, Store, create_netcdf, create_zarr
 from .claim import claimed
 from .files import check_dataset_output, check_room, flush, move_into_place
 
-VERSION = 1
+VERSION = 2
 REQUEST = "request.json"
 
 
@@ -67,7 +67,7 @@ class Journal:
 
         Other work is refused, unless the caller means to `overwrite` it and not to resume.
         """
-        if not self._holds_work() or (overwrite and not resume):
+        if (overwrite and not resume) or not self._holds_work():
             return None
         if not resume:
             raise FileExistsError(
