@@ -2,59 +2,24 @@
 
 from __future__ import annotations
 
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 from torch.distributions import Distribution, MultivariateNormal
 
 from ..checks import check_choice
-from ..equations.derivatives import pull_back, recording, unit_vectors, watched
-from ..equations.layers import PrimitiveLayers
 from .checks import NumericalError, broadcasts, require, require_finite, require_initial, require_layout, seen_entries
 from .correlation import WHITE
+from .linearisation import Blocks, Linearisation
 from .posterior import Gaussian, Motion, Posterior
 from .prior import Prior
 from .root import Root
 from .sampling import Generators, draw
-from .smoother import (
-    Belief,
-    Evidence,
-    Linear,
-    Link,
-    Transition,
-    advance,
-    condition,
-    each,
-    messages,
-    path_kl,
-    retreat,
-    transition,
-)
+from .smoother import Belief, Evidence, Stretch, condition, each, path_kl, retreat, smooth
 from .times import Times, require_within, series_times
 
 FULL_UP_TO = 32  # components, for covariance="auto". A full covariance costs their cube at every observation
-
-
-class Stretch(NamedTuple):
-    """All that the posterior between two neighbouring times depends on. Its leading axes are (member, block).
-
-    A full covariance is one block of d components, and a diagonal one is d blocks of one.
-    """
-
-    t0: Tensor
-    t1: Tensor
-    sde: Linear
-    before: Belief  # at t0, given the evidence up to there
-    step: Transition  # from t0 to t1
-    after: Evidence  # at t1, of the evidence from there on
-
-    def at(self, t: Tensor) -> tuple[Belief, Evidence]:
-        """The marginal at t, and the evidence there of all that comes later."""
-        steps = transition(self.sde, torch.stack([t[:, None] - self.t0, self.t1 - t[:, None]]).clamp_min(0))
-        since, until = each(lambda x: x[0], steps), each(lambda x: x[1], steps)
-        later = retreat(self.after, until)
-        return condition(advance(self.before, since), later), later
 
 
 def _cholesky(covariance: Tensor) -> Tensor:
@@ -113,7 +78,7 @@ class _Pieces(_Stretches):
         1 / k^2 is the noise over the stretch, as a multiple of the variance of what comes after.
         """
         sde, after = self._stretches.sde, self._stretches.after
-        sharpness = (sde.D * after.precision.detach()).sum((2, 3)).amax(1) * (self.t1 - self.t0)
+        sharpness = (sde.D * after.precision).detach().sum((2, 3)).amax(1) * (self.t1 - self.t0)
         floor = 1 / (sharpness + 1e-3)
         radius = (1 + 4 * floor).sqrt()
         reach = (1 + radius).log() - (4 * floor).log() / 2  # atanh(1 / radius)
@@ -127,7 +92,7 @@ class Series(_Stretches):
     The evidence at a time is `values ~ N(matrix @ z, scale^2)`. It is what that observation says by itself: an
     encoder's output, or for a linear decoder the observation and its noise. The posterior is that of the SDE,
     linearised between the times, given all the evidence. So it is smooth between observations and continuous at
-    them, and exact for a linear model. Gradients reach the evidence; those of the SDE come from `loss` or `elbo`.
+    them, and exact for a linear model. Gradients reach the evidence and the SDE, whose f is differentiated twice.
 
     Args:
         sde: as for `loss`, with a state of shape (B, d).
@@ -139,7 +104,7 @@ class Series(_Stretches):
         matrix: (n, d). By default it is the identity.
         covariance: "full", or "diagonal", which ignores how the components act on each other and costs far less
             for a large state. "auto" is full up to 32 components.
-        sweeps: how many times to linearise, each time about the mean that was found before.
+        sweeps: the most times to linearise, each about the mean that the last one gave. A linear SDE needs one.
 
     Attributes:
         mean, variance: those of the state at each time, (B, T, d).
@@ -156,7 +121,7 @@ class Series(_Stretches):
         mask: Tensor | None = None,
         matrix: Tensor | None = None,
         covariance: Literal["auto", "full", "diagonal"] = "auto",
-        sweeps: int = 1,
+        sweeps: int = 8,
     ) -> None:
         require_layout("values", values)
         check_choice("covariance", covariance, ("auto", "full", "diagonal"))
@@ -170,38 +135,24 @@ class Series(_Stretches):
         require(self.times[:, -1] > self.times[:, 0], "A series needs two different times")
         like = values.new_zeros(len(values), values.shape[2] if matrix is None else matrix.shape[1])
         super().__init__(self.times[:, 0], self.times[:, -1], like)
-        self._full = covariance == "full" or (covariance == "auto" and like.shape[1] <= FULL_UP_TO)
+        full = covariance == "full" or (covariance == "auto" and like.shape[1] <= FULL_UP_TO)
+        self._blocks = Blocks(full, self.times.dtype)
 
         seen = seen_entries("values", values, mask, present)
         evidence = self._evidence(values, scale, seen, matrix)
         first = self._first_belief(initial, like)
         prior = Prior(sde, self.t1 - self.t0, copies=self.times.shape[1] - 1)
-        with torch.no_grad():
-            guess = first.mean.reshape(like.shape).to(like.dtype).expand(self.times.shape[1], -1, -1)
-            for sweep in range(sweeps):
-                _, marginals = self._smoothed(self._linearised(prior, guess, with_drift=sweep > 0), first, evidence)
-                guess = marginals.mean.reshape(guess.shape).to(like.dtype)
-            linear = self._linearised(prior, guess, with_drift=True)
-        self._stretches, self._marginals = self._smoothed(linear, first, evidence)
+        linearisation = Linearisation(prior, self.times.mT, self._blocks)
+        linear = linearisation.about(linearisation.best_path(first, evidence, like, sweeps))
+        self._stretches, self._marginals = smooth(linear, self.times.mT, first, evidence)
+        repair = "The drift may be far too unstable for these gaps."
+        require_finite("The posterior's mean", self._marginals.mean.transpose(0, 1), repair)
         variance = self._marginals.covariance.diagonal(dim1=-2, dim2=-1)
         self.mean, self.variance = (self._by_member(x, like) for x in (self._marginals.mean, variance))
 
     def _by_member(self, x: Tensor, like: Tensor) -> Tensor:
         """One number for each time, member and component, as (B, T, d)."""
         return x.reshape(-1, *like.shape).transpose(0, 1).to(like.dtype)
-
-    def _vector(self, x: Tensor) -> Tensor:
-        """(..., d) as blocks of columns, in the precision of the times."""
-        x = x.to(self.times.dtype)
-        return x[..., None, :, None] if self._full else x[..., None, None]
-
-    def _blocks(self, matrix: Tensor) -> Tensor:
-        """(..., d, d) as blocks."""
-        matrix = matrix.to(self.times.dtype)
-        return matrix[..., None, :, :] if self._full else self._vector(matrix.diagonal(dim1=-2, dim2=-1))
-
-    def _diagonal_blocks(self, diagonal: Tensor) -> Tensor:
-        return self._blocks(diagonal.diag_embed()) if self._full else self._vector(diagonal)
 
     def _evidence(self, values: Tensor, scale: Tensor | float, seen: Tensor, matrix: Tensor | None) -> Evidence:
         scale = torch.as_tensor(scale, dtype=self.times.dtype, device=values.device)
@@ -212,63 +163,22 @@ class Series(_Stretches):
         precision = (seen / scale.square()).transpose(0, 1)
         pull = precision * values.masked_fill(~seen, 0).transpose(0, 1)
         if matrix is None:
-            return Evidence(self._vector(pull), self._diagonal_blocks(precision))
-        if not self._full:
+            return Evidence(self._blocks.vector(pull), self._blocks.diagonal_matrix(precision))
+        if not self._blocks.full:
             raise ValueError("matrix mixes the components, which needs covariance='full'. Or pass an encoder's output.")
         matrix = matrix.to(pull)
-        return Evidence(self._vector(pull @ matrix), self._blocks(matrix.mT * precision[..., None, :] @ matrix))
+        weighted = matrix.mT * precision[..., None, :]
+        return Evidence(self._blocks.vector(pull @ matrix), self._blocks.matrix(weighted @ matrix))
 
-    @torch.no_grad()
     def _first_belief(self, initial: Distribution, like: Tensor) -> Belief:
         require_initial(initial, like)
-        mean = self._vector(initial.mean.expand_as(like))
+        mean = self._blocks.vector(initial.mean.expand_as(like))
         if isinstance(initial, MultivariateNormal):
-            covariance = self._blocks(initial.covariance_matrix.expand(*like.shape, -1))
+            covariance = self._blocks.matrix(initial.covariance_matrix.expand(*like.shape, -1))
         else:
-            covariance = self._diagonal_blocks(initial.variance.expand_as(like))
+            covariance = self._blocks.diagonal_matrix(initial.variance.expand_as(like))
         require_finite("The variance of initial", covariance)
         return Belief(mean[None].to(like.device), covariance[None].to(like.device))
-
-    def _linearised(self, prior: Prior, guess: Tensor, with_drift: bool) -> Linear:
-        """The SDE at the middle of each stretch, given states at the times, (T, B, d). Or only its noise."""
-        t = ((self.times[:, :-1] + self.times[:, 1:]) / 2).mT.flatten()
-        z = ((guess[:-1] + guess[1:]) / 2).flatten(0, 1)
-        noise = prior.noise(prior.diffusion(t, z), z)
-        if self._full and noise.correlation is not WHITE:
-            G = noise.dense(z).to(t.dtype)
-            D = self._blocks(G @ G.mT)
-        else:
-            D = self._diagonal_blocks(Root(noise.scale.to(t.dtype), noise.correlation).variance(z))
-        A, b = torch.zeros_like(D), self._vector(torch.zeros_like(z))
-        if with_drift:
-            with recording(), PrimitiveLayers():
-                z = watched(z)
-                f = prior.drift(t, z)
-            require_finite("The drift f(t, y)", f)
-            A = self._jacobian(f, z)
-            b = self._vector(f) - A @ self._vector(z)
-        return each(lambda x: x.unflatten(0, (-1, len(self.times))), Linear(A, b, D))
-
-    def _jacobian(self, f: Tensor, z: Tensor) -> Tensor:
-        rows = []
-        for component, unit in enumerate(unit_vectors(z)):
-            row = pull_back([f], z, [unit.expand_as(z)])
-            row = torch.zeros_like(z) if row is None else row.nan_to_num(0, 0, 0)  # any slope gives a valid posterior
-            rows.append(row if self._full else row[:, component].clone())
-        return self._blocks(torch.stack(rows, 1)) if self._full else self._vector(torch.stack(rows, 1))
-
-    def _smoothed(self, sde: Linear, first: Belief, evidence: Evidence) -> tuple[Stretch, Belief]:
-        """The stretches, (T - 1, B, ...), and the marginals at the times, (T, B, ...)."""
-        times = self.times.mT[..., None]
-        own, last = each(lambda x: x[:-1], evidence), each(lambda x: x[-1:], evidence)
-        steps = transition(sde, times.diff(dim=0))
-        predicted, after = messages(Link(own, steps), first, last)
-        before = condition(predicted, own)
-        start = condition(each(lambda x: x[:1], before), retreat(*each(lambda x: x[:1], (after, steps))))
-        marginals = each(lambda head, tail: torch.cat([head, tail]), start, condition(advance(before, steps), after))
-        repair = "The drift may be far too unstable for these gaps."
-        require_finite("The posterior's mean", marginals.mean.transpose(0, 1), repair)
-        return Stretch(times[:-1], times[1:], sde, before, steps, after), marginals
 
     def _stretch(self, t: Tensor) -> Stretch:
         require_within(t, self.t0, self.t1)

@@ -12,7 +12,6 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map
 
 Group = TypeVar("Group", bound=tuple)
 
@@ -54,9 +53,31 @@ class Link(NamedTuple):
     transition: Transition
 
 
+class Stretch(NamedTuple):
+    """All that the posterior between two neighbouring times depends on. Its leading axes are (member, block)."""
+
+    t0: Tensor
+    t1: Tensor
+    sde: Linear
+    before: Belief  # at t0, given the evidence up to there
+    step: Transition  # from t0 to t1
+    after: Evidence  # at t1, of the evidence from there on
+
+    def at(self, t: Tensor) -> tuple[Belief, Evidence]:
+        """The marginal at t, and the evidence there of all that comes later."""
+        steps = transition(self.sde, torch.stack([t[:, None] - self.t0, self.t1 - t[:, None]]).clamp_min(0))
+        since, until = each(lambda x: x[0], steps), each(lambda x: x[1], steps)
+        later = retreat(self.after, until)
+        return condition(advance(self.before, since), later), later
+
+
 def each(function: Callable[..., Any], first: Group, *others: Group) -> Group:
     """`function` of every tensor in one of the tuples above, and of its counterparts in `others`."""
-    return tree_map(function, first, *others)
+    parts = [
+        function(*group) if isinstance(group[0], Tensor) else each(function, *group)
+        for group in zip(first, *others, strict=True)
+    ]
+    return getattr(first, "_make", tuple)(parts)
 
 
 def _identity(matrix: Tensor) -> Tensor:
@@ -66,10 +87,10 @@ def _identity(matrix: Tensor) -> Tensor:
 def transition(sde: Linear, duration: Tensor) -> Transition:
     """A Taylor series over a short step, which is then doubled. Unlike Van Loan's exponential, it suits a stiff A."""
     duration = duration[..., None, None]
-    reach = float((sde.A * duration).abs().sum(-1).max())
-    if reach == 0:
+    reach = float((sde.A.detach() * duration.detach()).abs().sum(-1).max())
+    if reach == 0 and not sde.A.requires_grad:
         return Transition(_identity(sde.A).expand_as(sde.A), sde.b * duration, sde.D * duration)
-    doublings = max(0, math.ceil(math.log2(reach / TAYLOR_REACH)))
+    doublings = math.ceil(math.log2(max(1, reach / TAYLOR_REACH)))
     A, b, D = (part * (duration / 2**doublings) for part in sde)
     identity = _identity(A).expand_as(A)
     integral, covariance = identity, D
@@ -160,3 +181,15 @@ def messages(links: Link, first: Belief, last: Evidence) -> tuple[Belief, Eviden
         return torch.cat([pairs, coarse[-1:]]) if count % 2 else pairs
 
     return each(interleave, lefts, rights, (before, after))
+
+
+def smooth(sde: Linear, times: Tensor, first: Belief, evidence: Evidence) -> tuple[Stretch, Belief]:
+    """The stretches between times (T, B), as (T - 1, B, ...), and the marginals at those times, (T, B, ...)."""
+    times = times[..., None]
+    own, last = each(lambda x: x[:-1], evidence), each(lambda x: x[-1:], evidence)
+    steps = transition(sde, times.diff(dim=0))
+    predicted, after = messages(Link(own, steps), first, last)
+    before = condition(predicted, own)
+    start = condition(each(lambda x: x[:1], before), retreat(*each(lambda x: x[:1], (after, steps))))
+    marginals = each(lambda head, tail: torch.cat([head, tail]), start, condition(advance(before, steps), after))
+    return Stretch(times[:-1], times[1:], sde, before, steps, after), marginals

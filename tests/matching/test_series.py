@@ -113,7 +113,8 @@ def test_the_parameters_of_a_linear_model_are_recovered():
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, steps)
     for rows in torch.randint(len(times), (steps, 64)):
         sde, batch, noise = linear(drift, root.tril()), (times[rows], values[rows]), log_noise.exp()
-        series = matching.Series(sde, standard(), *batch, noise.detach())
+        with torch.no_grad():  # the posterior is exact, so the bound is stationary in it
+            series = matching.Series(sde, standard(), *batch, noise, sweeps=1)
         optimiser.zero_grad()
         bound = matching.elbo(sde, series, standard(), *batch, lambda z, noise=noise: Normal(z, noise))
         (-bound.mean()).backward()
