@@ -29,7 +29,7 @@ gpu-count: $(VENV)/.installed $(OLDEST_TRITON)
 	PYTHONPATH=$(OLDEST_TRITON) $(VENV)/bin/python -m benchmarks.gpu_count $(KERNELS)
 	$(VENV)/bin/python -m benchmarks.gpu_count $(KERNELS)
 
-# Uses the torch that $(PYTHON) already has, and installs nothing. STAGES picks among tests, solver and weather.
+# Uses the torch that $(PYTHON) already has, and installs nothing. STAGES picks among those of docs/gpu.md.
 gpu-check:
 	PYTHONPATH=.:kernels:$$PYTHONPATH $(PYTHON) -m benchmarks.gpu_check $(STAGES)
 

@@ -12,10 +12,6 @@ from sdesolve.tiers.choice import choose
 from .workloads import Workload, layers, network, sigmoid
 
 
-def lorenz_96(xp, p, t, y):
-    return (xp.roll(y, -1, 1) - xp.roll(y, 2, 1)) * xp.roll(y, 1, 1) - y + 8
-
-
 def timed_softplus(xp, p, t, y):
     x = xp.concatenate([xp.broadcast_to(t, (len(y), 1)), y], 1)
     return network(xp, p, "f", x, torch.nn.functional.softplus if xp is torch else lambda z: xp.logaddexp(z, 0))

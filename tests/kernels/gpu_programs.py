@@ -1,12 +1,16 @@
 """Compiles Triton kernels for real architectures, in a process of its own. This needs no GPU, and no interpreter."""
 
 import json
+import re
+from types import SimpleNamespace
 
 import torch
+import triton
+from triton.backends.compiler import GPUTarget
 
 import sdesolve
 from benchmarks.gpu_count import ROWS, count
-from benchmarks.gpu_programs import tier, trajectory_programs, wiener_program, workload_programs
+from benchmarks.gpu_programs import WIDE, tier, trajectory_programs, wiener_program, workload_programs
 from benchmarks.workloads import LORENZ
 from sdekernels.gpu.launch import Kernel
 from sdekernels.programs import tree, walk
@@ -47,6 +51,28 @@ def features():
     yield from trajectory_programs(sde, torch.ones(3, 2), 99, stop=lambda t, y: 5 - y[:, 0])
 
 
-def print_fits(architecture):
-    programs = [*fields(), *features()]
-    print(json.dumps([Kernel(program).printed(architecture, False).fits() for program in programs]))
+def launched_hash(printed):
+    """Of the kernel that a launch would compile, on a stand-in for a card's driver."""
+    driver = SimpleNamespace(get_current_device=lambda: printed.architecture, get_current_stream=lambda _: 0)
+    driver.get_current_target = lambda: GPUTarget("cuda", printed.architecture, 32)
+    triton.runtime.driver.set_active(driver)
+    types = {"f32": torch.float32, "f64": torch.float64, "i64": torch.int64}
+    buffers = [types[name] for name in printed.program.buffers.values()]
+    integers = [1] * len(printed.program.integers)
+    return printed.function.warmup(torch.int32, *buffers, *integers, 0, grid=(1,), **printed.options).hash
+
+
+def print_compiled(architecture):
+    kernels = [Kernel(program).printed(architecture, False) for program in (*fields(), *features())]
+    ptx = kernels[-2].compiled.asm["ptx"]
+    found = {
+        "fit": all(printed.fits() for printed in kernels),
+        "compiled once": all(launched_hash(printed) == printed.compiled.hash for printed in kernels),
+        "quotients and roots": sorted(set(re.findall(r"\b(?:div|sqrt)\.[a-z.]*f32", ptx))),
+    }
+    print(json.dumps(found))
+
+
+def print_wide_fits(architecture):
+    kernel = Kernel(workload_programs(WIDE, 1024)[1])
+    print(json.dumps(not kernel.layout.is_too_large() and kernel.printed(architecture, False).fits()))

@@ -9,6 +9,7 @@ import torch
 
 import sdesolve
 from benchmarks.gpu_count import Count, loops
+from benchmarks.gpu_programs import wiener_program
 from tests.support import device_of, needs_triton, python
 
 pytestmark = needs_triton
@@ -47,7 +48,25 @@ def test_time_loops_keep_to_their_budgets(triton):
 
 @pytest.mark.parametrize(("triton", "architecture"), [("installed", 90), ("oldest", 80)])
 def test_every_kind_of_kernel_compiles_and_stays_on_the_chip(triton, architecture):
-    assert set(compiled(f"print_fits({architecture})", triton)) == {True}
+    found = compiled(f"print_compiled({architecture})", triton)
+    assert found["fit"] and found["compiled once"]
+    assert found["quotients and roots"] == ["div.rn.f32", "sqrt.approx.ftz.f32", "sqrt.rn.f32"]  # the noise's is rough
+
+
+def test_the_gradient_of_layers_128_wide_stays_on_the_chip():
+    assert compiled("print_wide_fits(90)", "installed")
+
+
+def test_a_kernel_is_fitted_to_the_card_that_holds_the_data(monkeypatch):
+    from sdekernels.gpu import launch
+
+    capabilities = {0: (7, 5), 1: (9, 0)}
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capabilities[device.index])
+    monkeypatch.setattr(launch, "_architecture", launch._architecture.__wrapped__)  # without its cache
+    monkeypatch.setattr(launch, "_is_compiled_to_ptx", lambda _: True)
+    monkeypatch.setattr(launch.Printed, "fits", lambda self, _: self.architecture == 90)
+    kernel = launch.Kernel(wiener_program())
+    assert [kernel.fits(torch.device("cuda", n), False) for n in (0, 1)] == [False, True]
 
 
 def test_the_count_takes_the_innermost_loops_with_their_branches():

@@ -28,8 +28,14 @@ __all__ = ["Kernel", "lanes"]
 _SCRATCH = 1 << 30
 """Bytes that the workers of a backward kernel may take together."""
 
-_SPILL_LIMIT = 4096
-"""Bytes of local memory a thread above which a kernel no longer counts as staying on the chip."""
+MAX_REGISTERS = 255
+"""Of a thread, beside large products. Left to itself, ptxas spills to save registers that it is not short of."""
+
+_SPILL_LIMIT, _SPILL_LIMIT_WITH_PRODUCTS = 1024, 6144
+"""Bytes of local memory a thread above which a kernel is turned down.
+
+Beside tensor cores, most of them hold addresses and running sums, which are touched once a step.
+"""
 
 _PASSAGE = 48 * 1024
 """Bytes of shared memory that weights leave free, for what only passes through it."""
@@ -60,6 +66,10 @@ def _architecture(device: torch.device) -> int:
     return 10 * major + minor
 
 
+def _is_compiled_to_ptx(architecture: int) -> bool:
+    return architecture != _PORTABLE and not triton.knobs.runtime.interpret
+
+
 def _allows_tf32() -> bool:
     """`torch.set_float32_matmul_precision` and `allow_tf32` both show here."""
     return torch.backends.cuda.matmul.fp32_precision == "tf32"
@@ -88,19 +98,24 @@ class Printed:
         self.program, self.architecture = program, architecture
         self.text, self.layout = emitter.text, emitter.layout
         self.tables = functools.cache(lambda device: torch.tensor([*emitter.tables, 0], device=device).int())
-        self.options = {"num_warps": self.layout.warps, "num_stages": 1, "enable_fp_fusion": True}
-        if architecture != _PORTABLE:
-            self.options["enable_reflect_ftz"] = False  # or Triton's functions flush subnormal numbers
-            if self.layout.products:
-                self.options["maxnreg"] = 255  # or ptxas spills to save registers that it is not short of
         name = f"<sdekernels {hashlib.sha256(self.text.encode()).hexdigest()}>"
         linecache.cache[name] = len(self.text), None, self.text.splitlines(True), name  # Triton reads the source
         scope: dict[str, Any] = {"tl": tl, "__name__": __name__}
         exec(compile(self.text, name, "exec"), scope)
         self.function = triton.jit(scope["kernel"], do_not_specialize=["_zero", *program.integers])
 
+    @property
+    def options(self) -> dict[str, Any]:
+        options = {"num_warps": self.layout.warps, "num_stages": 1, "enable_fp_fusion": True}
+        if self.architecture != _PORTABLE:
+            options["enable_reflect_ftz"] = False  # or Triton's functions flush subnormal numbers
+            if self.layout.products:
+                options["maxnreg"] = MAX_REGISTERS
+        return options
+
     @functools.cached_property
     def compiled(self) -> Any:
+        """What a launch on aligned tensors compiles, and then finds in Triton's cache."""
         pointers = {"tables": "*i32"}
         pointers |= {f"{name}_": "*" + dtype.replace("f", "fp") for name, dtype in self.program.buffers.items()}
         integers = dict.fromkeys(self.program.integers, "i64") | {"_zero": "i32"}
@@ -117,7 +132,8 @@ class Printed:
     def fits(self, may_spill: bool = False) -> bool:
         """Whether the kernel stays on the chip, or with `may_spill`, can run on it at all."""
         used = self.resources
-        return used.shared_bytes <= shared_bytes(self.architecture) and (may_spill or used.local_bytes <= _SPILL_LIMIT)
+        limit = _SPILL_LIMIT_WITH_PRODUCTS if self.layout.products else _SPILL_LIMIT
+        return used.shared_bytes <= shared_bytes(self.architecture) and (may_spill or used.local_bytes <= limit)
 
 
 class Kernel:
@@ -130,20 +146,23 @@ class Kernel:
         self.printed = functools.cache(self._print)
 
     def _print(self, architecture: int, allows_tf32: bool) -> Printed:
+        """With weights that stay in shared memory or, if that leaves too little of it, with none."""
         precision = "tf32" if allows_tf32 else "split"
         if architecture < _FIRST_WITH_TF32:
             precision = "ieee"
-        ptx = architecture != _PORTABLE and not triton.knobs.runtime.interpret
-        target = Target(precision, shared_bytes(architecture) - _PASSAGE, ptx)
-        return Printed(self.program, Emitter(self.program, self._statements, self.layout, target), architecture)
+        ptx = _is_compiled_to_ptx(architecture)
+        for room in (shared_bytes(architecture) - _PASSAGE, 0):
+            emitter = Emitter(self.program, self._statements, self.layout, Target(precision, room, ptx))
+            printed = Printed(self.program, emitter, architecture)
+            if not (ptx and self.layout.products) or printed.fits(may_spill=True):
+                break
+        return printed
 
     def fits(self, device: torch.device, may_spill: bool) -> bool:
         if self.layout.is_too_large() and not may_spill:
             return False
         architecture = _architecture(device)
-        if triton.knobs.runtime.interpret or architecture == _PORTABLE:
-            return True
-        return self.printed(architecture, _allows_tf32()).fits(may_spill)
+        return not _is_compiled_to_ptx(architecture) or self.printed(architecture, _allows_tf32()).fits(may_spill)
 
     def workers(self, tiles: int, work: float, memory: int = 0) -> int:
         return max(1, min(tiles, _SCRATCH // max(memory, 1)))

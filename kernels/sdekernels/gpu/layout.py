@@ -154,6 +154,7 @@ class Layout:
         self._widest = max(x.width for x in nodes if not in_memory(x))
         self._numbers = lanes * max((padded(x.width) for x in self.blocks if not in_memory(x)), default=0)
         self.warps = self._warps()
+        self.share = self._numbers // (WARP * self.warps)  # a thread's numbers of the widest block
 
     def multiplies_blocks(self, dense: Node) -> bool:
         return dense in self.blocks or dense.args[0] in self.blocks
@@ -172,4 +173,4 @@ class Layout:
     def is_too_large(self) -> bool:
         """Whether the kernel would spill too much to be worth its long compile."""
         weights = sum(x.width for x in {dense.args[1] for dense in self.products})
-        return weights > _MOST_WEIGHTS or self._numbers > _LARGEST_SHARE * WARP * self.warps
+        return weights > _MOST_WEIGHTS or self.share > _LARGEST_SHARE

@@ -1,9 +1,11 @@
 """Dense layers, and the outer products that are their weights' gradients.
 
-Tensor cores multiply TF32 numbers, which keep 11 of float32's 24 bits. To lose none, each factor is split into a head,
-which is the nearest TF32 number, and a tail, which is the exact rest, and
+Tensor cores multiply TF32 numbers, which keep 11 of float32's 24 bits. So each factor is split into a head, which is a
+TF32 number, and a tail, which is the exact rest, and
 
-    a b = tail(a) head(b) + head(a) tail(b) + head(a) head(b) + O(2^-22 |a b|).
+    a b = tail(a) head(b) + head(a) tail(b) + head(a) head(b) + O(2^-20 |a b|).
+
+The two small terms are summed first, since a tensor core cuts its sums off and does not round them.
 """
 
 from __future__ import annotations
@@ -45,20 +47,30 @@ class Products:
     def _on_tensor_cores(self, dtype: str) -> bool:
         return dtype == "f32" and self.precision != "ieee"
 
-    def _factor(self, name: str, dtype: str) -> Factor:
+    def _factor(self, name: str, dtype: str, nearest: bool = False) -> Factor:
+        """The head is cut off in one instruction, unless it should be the `nearest` or is all that is used."""
         if not self._on_tensor_cores(dtype):
             return Factor(name)
-        head = self.source.let(f"(({name}.to(tl.int32, bitcast=True) + 0x1000) & -0x2000).to(tl.float32, bitcast=True)")
+        bits = self.source.let(f"{name}.to(tl.int32, bitcast=True)")
+        if nearest or self.precision == "tf32":
+            bits = self.source.let(f"tl.where({name} == {name}, {bits} + 0x1000, {bits})")  # a NaN would carry over
+        head = self.source.let(f"({bits} & -0x2000).to(tl.float32, bitcast=True)")
         return Factor(head, self.source.let(f"{name} - {head}") if self.precision == "split" else None)
 
-    def _product(self, a: Factor, b: Factor, dtype: str, total: str | None = None) -> str:
-        """The small terms come first, since a tensor core's sums are cut off and not rounded."""
+    def _dot(self, a: str, b: str, total: str | None, dtype: str) -> str:
         precision = "tf32" if self._on_tensor_cores(dtype) else "ieee"
-        pairs = [(a.tail, b.head), (a.head, b.tail)] if a.tail else []
-        for left, right in [*pairs, (a.head, b.head)]:
-            total = self.source.let(f"tl.dot({left}, {right}, {total}, '{precision}', out_dtype={TYPES[dtype]})")
-        assert total is not None
-        return total
+        return self.source.let(f"tl.dot({a}, {b}, {total}, '{precision}', out_dtype={TYPES[dtype]})")
+
+    def _small_terms(self, a: Factor, b: Factor, total: str | None) -> str | None:
+        if a.tail is None or b.tail is None:
+            return total
+        return self._dot(a.head, b.tail, self._dot(a.tail, b.head, total, "f32"), "f32")
+
+    def _product(self, x: Factor, weights: Factor, dtype: str) -> str:
+        small = self._small_terms(x, weights, None)
+        if small is not None:  # the tail of an infinity is NaN, which this makes finite, so that the heads decide
+            small = self.source.let(f"tl.minimum({small}, {self.source.constant(1e38, dtype)})")
+        return self._dot(x.head, weights.head, small, dtype)
 
     def _paired(self, name: str, rows: int, columns: int, dtype: str) -> str:
         """Reorders the inputs of a product, alike in both factors.
@@ -82,7 +94,7 @@ class Products:
         strides = (1, outputs) if dense.attr else (inputs, 1)
         pointers, mask = self.matrix(f"{address} + {first * strides[1]}", (outputs, inputs - first), strides, count)
         paired = self._paired(self.source.let(f"tl.load({pointers}, {mask}, 0)"), side(outputs), count, dense.dtype)
-        return self._factor(self.source.let(f"tl.trans({paired})"), dense.dtype)
+        return self._factor(self.source.let(f"tl.trans({paired})"), dense.dtype, nearest=True)
 
     def _stays(self, dense: Node) -> bool:
         """Whether a layer's weights stay in shared memory through the innermost loop."""
@@ -107,12 +119,11 @@ class Products:
             return self._product(inputs(block), matrix, x.dtype)
         address = self.values.unshared(self.values.address(weights.attr, weights.args[0]))
         count = min(block.columns, max(_PASSING // side(dense.width), _LEAST))
-        total = None
+        terms = []
         for first in range(0, x.width, count):
             part = inputs(self.blocks.resized(block, count, first))
-            total = self._product(part, self._weights(dense, address, first, count), x.dtype, total)
-        assert total is not None
-        return total
+            terms.append(self._product(part, self._weights(dense, address, first, count), x.dtype))
+        return self.source.let(" + ".join(terms))
 
     def _small_layer(self, dense: Node) -> list[str]:
         """Each thread's own multiply-adds, in the order in which the weights lie in memory."""
@@ -145,8 +156,8 @@ class Products:
     def over_lanes(self, left: Block, right: Block, dtype: str) -> str:
         """left^T right. Half the lanes pass through shared memory at a time, which halves the registers too."""
         total = None
-        for a, b in zip(self._halves(left), self._halves(right), strict=True):
-            transposed = self.source.let(f"tl.trans({a})")
-            total = self._product(self._factor(transposed, dtype), self._factor(b, dtype), dtype, total)
+        for rows, columns in zip(self._halves(left), self._halves(right), strict=True):
+            a, b = self._factor(self.source.let(f"tl.trans({rows})"), dtype), self._factor(columns, dtype)
+            total = self._dot(a.head, b.head, self._small_terms(a, b, total), dtype)
         assert total is not None
         return total

@@ -20,8 +20,8 @@ SUMS = ("total", "outer", "scatter")
 _PATCH = 64
 """The side of the largest part of an outer product that is computed at once."""
 
-_REGISTERS = 128
-"""The most registers of a thread that hold sums through a loop. Further sums go to memory on every pass."""
+_REGISTERS, _LIVE_BLOCKS = 224, 3
+"""Sums may take what a few of the widest blocks leave of these registers. Further sums go to memory on every pass."""
 
 _Write = Callable[[str, list[str]], None]
 """Adds terms to the memory at an address."""
@@ -63,6 +63,7 @@ class Sums:
     def __init__(self, memory: Memory, products: Products, evaluate: Callable[[Node], None]) -> None:
         self.memory, self.products, self.evaluate = memory, products, evaluate
         self.values, self.source, self.blocks, self.layout = memory.values, memory.source, memory.blocks, memory.layout
+        self._room = _REGISTERS - _LIVE_BLOCKS * max(self.layout.share, 32)
         self._loops: list[_Loop] = []
 
     @contextlib.contextmanager
@@ -87,7 +88,7 @@ class Sums:
         key = statement.buffer, start, part, shape, *(factor.width for factor in factors)
         if key not in loop.running:
             registers = len(terms) * math.ceil(math.prod(shape) / (WARP * self.layout.warps)) * BITS[dtype] // 32
-            if loop.variables.intersection(ordered([start])) or loop.registers + registers > _REGISTERS:
+            if loop.variables.intersection(ordered([start])) or loop.registers + registers > self._room:
                 write(self._address(statement), terms)
                 return
             with self.source.before_loop():
