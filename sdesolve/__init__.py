@@ -6,7 +6,7 @@ from .equations.sde import SDE, BaseSDE, Jumps, SDEIto, SDEStratonovich
 from .noise.derived import BrownianPath, BrownianTree, ReverseBrownian, brownian_interval_like
 from .noise.interval import BaseBrownian, BrownianInterval
 from .noise.paths import wiener_paths
-from .solve import explain, sdeint, sdeint_adjoint, trajectory
+from .solve import compile, explain, sdeint, sdeint_adjoint, trajectory
 
 __version__ = "0.1.0.dev0"
 
@@ -22,6 +22,7 @@ __all__ = [
     "SDEIto",
     "SDEStratonovich",
     "brownian_interval_like",
+    "compile",
     "explain",
     "fields",
     "matching",

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import dataclasses
+import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -18,19 +18,25 @@ from .integrate.sources import Source, source_for
 from .integrate.tier import Tier
 from .noise.seeds import Seed
 from .tiers.choice import Explanation, choose, parameters_of
+from .tiers.prepared import Memory
 from .tracing.purity import same_values
 
 _SAVE_CHUNK = 1 << 22
 """State numbers held at a time while `save` reduces them."""
+
+_MEMORY = Memory()
 
 
 def _chooser(source: Source) -> Callable[[Problem], Tier]:
     return lambda problem: choose(problem, source)[0]
 
 
-def _run(request: Request, low_memory: bool) -> Any:
+def _run(request: Request, low_memory: bool, memory: Memory = _MEMORY) -> Any:
     if torch.compiler.is_compiling():  # the solve is compiled already, and its driver is not for tracing
-        return torch.compiler.disable(_run)(request, low_memory)
+        return torch.compiler.disable(_run)(request, low_memory, memory)
+    entry = memory.entry(request)
+    if entry is not None and (ys := memory.repeat(entry, request)) is not None:
+        return ys
     problem, y0 = Problem(request), request.y0
     if request.save is None:
         most_outputs = len(problem.ts)
@@ -39,7 +45,7 @@ def _run(request: Request, low_memory: bool) -> Any:
     else:
         most_outputs = max(1, _SAVE_CHUNK // max(1, y0.numel()))
     source = source_for(problem)
-    tier, _ = choose(problem, source)
+    tier, _ = choose(problem, source, memory.keeper(entry, problem, source))
     low_memory = low_memory and torch.is_grad_enabled()
     return Results(problem).collect(advances(problem, source, lambda: tier, _chooser(source), most_outputs, low_memory))
 
@@ -154,6 +160,38 @@ def sdeint_adjoint(
     return _run(request, low_memory=True)
 
 
+def compile(sde: Any, y0: Tensor, ts: Times, **keywords: Any) -> Callable[..., Any]:
+    """A solve that is prepared now, for an inner loop: `solve(y0, seed=None, first_member=0)` gives what `sdeint` does.
+
+    `keywords` are those of `sdeint`. Tensors stay live: the SDE's may be updated or replaced, and get their gradients.
+    Its Python values are fixed, as under `jax.jit`: after changing one, compile again.
+    """
+    memory = Memory(fixed=True)
+    ts = ts.clone() if isinstance(ts, Tensor) else copy.copy(ts)
+
+    def request_for(y0: Tensor, overrides: Mapping[str, Any]) -> Request:
+        request = Request(sde, y0, ts, **{**keywords, **overrides})
+        request.repeated = True
+        return request
+
+    def solve(y0: Tensor, **overrides: Any) -> Any:
+        return _run(request_for(y0, overrides), False, memory)
+
+    with torch.enable_grad():  # which serves both modes
+        request = _without_drawing(request_for(y0, {}))
+        entry, problem = memory.entry(request), Problem(request)
+        source = source_for(problem)
+        choose(problem, source, memory.keeper(entry, problem, source))
+    return solve
+
+
+def _without_drawing(request: Request) -> Request:
+    """For a solve that is not run, and so must not move torch's generator."""
+    if request.seed is None and request.uses_seed:
+        request.seed = 0
+    return request
+
+
 def trajectory(sde: Any, y0: Tensor, ts: Times, *args: Any, **keywords: Any) -> Iterator[tuple[Tensor, Any]]:
     """Solve as `sdeint` does, yielding each (t, y) as it is reached.
 
@@ -189,8 +227,9 @@ def _unedited(t: Tensor, y: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
         return
     with torch.inference_mode(False):  # so that it counts its versions
         given = y.clone()
+    version = given._version
     yield t, given
-    if given._version or (y.is_cpu and not same_values(given.detach(), y.detach())):
+    if given._version != version or (y.is_cpu and not same_values(given.detach(), y.detach())):
         raise RuntimeError(
             f"The state at t={t.tolist()} was changed in place, which does not reach the solve. To change the path, "
             "start a new solve from the changed state. To change only your copy, clone it first."
@@ -199,8 +238,5 @@ def _unedited(t: Tensor, y: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
 
 def explain(sde: Any, y0: Tensor, ts: Times, *args: Any, **keywords: Any) -> Explanation:
     """How `sdeint` would run with these arguments: the tier, the back end, the scheme and why."""
-    request = Request(sde, y0, ts, *args, **keywords)
-    if request.seed is None and request.uses_seed:  # asking must not move torch's generator
-        request = dataclasses.replace(request, seed=0)
-    problem = Problem(request, locate=True)
+    problem = Problem(_without_drawing(Request(sde, y0, ts, *args, **keywords)), locate=True)
     return choose(problem, source_for(problem))[1]

@@ -24,6 +24,9 @@ _NAMES = {
     "drift_and_diffusion_prod": "f_and_g_prod",
 }
 
+ATTRIBUTES = (*_NAMES.values(), "noise_type", "sde_type", "additive", "noise_operator", "after_step", "jumps")
+"""All that is looked up on a user's SDE, apart from methods under other names."""
+
 _PARTS = {"f_and_g": {"f", "g"}, "g_prod": {"g", "f_and_g"}, "f_and_g_prod": {"f", "g", "g_prod", "f_and_g"}}
 """The methods that each combined method stands in for."""
 

@@ -11,6 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from sdekernels import table
+
 from ..checks import check_backend, read_times, working_dtype
 from ..equations.calculus import Converted
 from ..equations.coefficients import Coefficients
@@ -44,6 +46,7 @@ class Problem:
     """
 
     def __init__(self, request: Request, locate: bool = False) -> None:
+        request.check()
         self.request = request
         self.backend = check_backend(request.backend, request.y0.device)
         self._locate = locate
@@ -106,7 +109,7 @@ class Problem:
 
     def _time(self, values: Any, y: Tensor, dtype: torch.dtype) -> Tensor:
         """One time, or each member's, as f and g get it."""
-        t = torch.tensor(values.tolist(), dtype=dtype, device=y.device)
+        t = table(values.tolist(), dtype, y.device)
         return t.expand(len(y)).reshape(len(y), *[1] * (y.dim() - 1)) if self.own_times else t
 
     def _settle_sde(self, sde: Any, names: Any) -> None:

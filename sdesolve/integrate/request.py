@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from numbers import Integral
 from typing import Any
 
@@ -52,8 +52,10 @@ class Request:
     progress: bool = False
     stop: Callable[[Tensor, Tensor], Any] | None = None
     antithetic: bool = False
+    repeated: bool = field(default=False, init=False)
+    """Whether the solve is known to be made many times, and so repays any compile."""
 
-    def __post_init__(self) -> None:
+    def check(self) -> None:
         y0 = self.y0
         if not isinstance(y0, Tensor):
             raise TypeError(f"y0 must be a tensor, not {type(y0).__name__}.")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -82,10 +82,16 @@ def _needs_torch(problem: Problem, backend: str | None) -> str | None:
     return None if y.numel() else "the state is empty"
 
 
-def choose(problem: Problem, source: Source) -> tuple[Tier, Explanation]:
-    """A named back end or tier runs or raises. Choosing again takes in any change to the SDE since."""
+def choose(problem: Problem, source: Source, note: Callable[[Tier], None] | None = None) -> tuple[Tier, Explanation]:
+    """A named back end or tier runs or raises. Choosing again takes in any change to the SDE since.
+
+    `note` is shown the tier while the problem still has its recordings.
+    """
     try:
-        return _choose(problem, source)
+        tier, explanation = _choose(problem, source)
+        if note is not None:
+            note(tier)
+        return tier, explanation
     finally:
         problem.trials.forget()
 
@@ -123,7 +129,9 @@ def _is_automatic(problem: Problem) -> bool:
 def _repays_compiling(problem: Problem, recordings: Mapping[str, Recording] | None) -> bool:
     """Before there are `recordings`, whether it may. A solve with a gradient or a network is nearly always repeated."""
     steps = _expected_steps(problem)
-    if not _is_automatic(problem) or steps >= _FEW_STEPS or steps * problem.y0.numel() >= _LITTLE_WORK:
+    if problem.request.repeated or not _is_automatic(problem):
+        return True
+    if steps >= _FEW_STEPS or steps * problem.y0.numel() >= _LITTLE_WORK:
         return True
     if steps < _FEW_REPEATED_STEPS or recordings is None:
         return steps >= _FEW_REPEATED_STEPS

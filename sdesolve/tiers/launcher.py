@@ -5,13 +5,13 @@ from __future__ import annotations
 import math
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from sdekernels import DTYPES, CheckFailed, KernelError, Run, agree, gradient_inputs, solve, table
+from sdekernels import DTYPES, CheckFailed, KernelError, Run, Trajectory, agree, gradient_inputs, solve, table
 
 from ..integrate.grid import Segment
 from ..integrate.problem import Problem
@@ -34,6 +34,17 @@ class Tables(NamedTuple):
 
 
 NO_TABLES = Tables()
+
+
+class Kernel(NamedTuple):
+    """A variant of a trajectory, and the values of its inputs."""
+
+    trajectory: Trajectory
+    backend: str
+    variant: Any
+    numbers: Tensor
+    shared: Tensor
+    own: Tensor
 
 
 def fuse(
@@ -61,12 +72,13 @@ class Launcher:
         y0 = problem.y0
         self.fused, self.tensors, numbers = fuse(problem, recordings, varying)
         self.trajectory = self.fused.trajectory
-        self.numbers = table(numbers or [0.0], y0.dtype, y0.device)
-        self.shared, self.own = pack(self.fused.context, self.tensors, y0)
         self.variant = self.trajectory.variant(backend, y0.shape[0], source.keys.keying, source.mode)
+        shared, own = pack(self.fused.context, self.tensors, y0)
+        held = table(numbers or [0.0], y0.dtype, y0.device)
+        self.kernel = Kernel(self.trajectory, backend, self.variant, held, shared, own)
 
     def needs_gradient(self, *others: Tensor) -> bool:
-        return torch.is_grad_enabled() and any(x.requires_grad for x in (self.shared, self.own, *others))
+        return torch.is_grad_enabled() and any(x.requires_grad for x in (self.kernel.shared, self.kernel.own, *others))
 
     def check(self, segment: Segment | None, tables: Tables = NO_TABLES) -> None:
         """Raises `Unfusable` unless the kernel fits the device, and agrees with torch on the segment's first event."""
@@ -88,7 +100,7 @@ class Launcher:
     def _fits(self, tables: Tables) -> bool:
         variants: list[tuple] = [(self.variant,)]
         if self.needs_gradient(self.problem.y0, *tables.tensors):
-            needed = [x.requires_grad for x in (self.shared, self.own, *tables.tensors)]
+            needed = [x.requires_grad for x in (self.kernel.shared, self.kernel.own, *tables.tensors)]
             variants.append((self.variant, gradient_inputs(*needed)))
         insisted = self.problem.request.tier is not None
         return all(self.trajectory.kernels(self.backend, *x).fits(self.problem.y0.device, insisted) for x in variants)
@@ -100,42 +112,43 @@ class Launcher:
         counter = Counter(self.backend, source.keys, len(y), problem.widths, y.dtype, source.place)
         with torch.no_grad():
             state = problem.initial_state(y, None)
-            found, found_outputs = self._launch(counter, state, event, False, tables)
+            found, found_outputs = launch(self.kernel, counter, state, event, False, tables)
             expected, outputs = TorchStep(problem, counter).advance(state, event, False, False)
         pair = (found_outputs[0], outputs[0]) if event.outputs else (found[0], expected[0])
         return agree(*pair, y, problem.request.dt)
 
     def launch(self, state: State, segment: Segment, initial: bool, tables: Tables = NO_TABLES) -> tuple[State, Tensor]:
-        """As a tier's `advance`. Raises `CheckFailed` where torch would raise, or would take another branch."""
-        return self._launch(self.source, state, segment, initial, tables)
+        return launch(self.kernel, self.source, state, segment, initial, tables)
 
-    def _launch(
-        self, source: Source, state: State, segment: Segment, initial: bool, tables: Tables
-    ) -> tuple[State, Tensor]:
-        y = state[0]
-        all_given = self.variant.noise == "given"
-        rows = np.arange(len(segment)) if all_given else segment.sides
 
-        def given() -> Sequence[Tensor]:
-            if not len(rows):
-                return [self.numbers] * len(self.problem.widths)  # which the kernel never reads
-            return [part.contiguous() for part in source.draw(segment, rows)]
+def launch(
+    kernel: Kernel, source: Source, state: State, segment: Segment, initial: bool, tables: Tables = NO_TABLES
+) -> tuple[State, Tensor]:
+    """As a tier's `advance`. Raises `CheckFailed` where torch would raise, or would take another branch."""
+    y = state[0]
+    all_given = kernel.variant.noise == "given"
+    rows = np.arange(len(segment)) if all_given else segment.sides
 
-        outputs = segment.outputs + initial
-        run = Run(
-            backend=self.backend,
-            variant=self.variant,
-            keys=source.keys,
-            events=segment.events(y.dtype, y.device, all_given, int(initial)),
-            outputs=outputs,
-            initial=initial,
-            stretch=segment.grid.stretch,
-            numbers=self.numbers,
-            given=given,
-            rows=tables.rows,
-        )
-        last, out = solve(self.trajectory, run, _flattened(state), self.shared, self.own, tables.tensors)
-        return _unflattened(last, state), out if y.dim() == 2 else out.view(outputs, *y.shape)
+    def given() -> Sequence[Tensor]:
+        if not len(rows):
+            return [kernel.numbers] * len(source.widths)  # which the kernel never reads
+        return [part.contiguous() for part in source.draw(segment, rows)]
+
+    outputs = segment.outputs + initial
+    run = Run(
+        backend=kernel.backend,
+        variant=kernel.variant,
+        keys=source.keys,
+        events=segment.events(y.dtype, y.device, all_given, int(initial)),
+        outputs=outputs,
+        initial=initial,
+        stretch=segment.grid.stretch,
+        numbers=kernel.numbers,
+        given=given,
+        rows=tables.rows,
+    )
+    last, out = solve(kernel.trajectory, run, _flattened(state), kernel.shared, kernel.own, tables.tensors)
+    return _unflattened(last, state), out if y.dim() == 2 else out.view(outputs, *y.shape)
 
 
 def _flattened(state: State) -> Tensor:

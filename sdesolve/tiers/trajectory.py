@@ -73,7 +73,8 @@ class FusedTrajectory:
         self._stepwise = stepwise
         self._successor: Tier | None = None
         self._timetable: Timetable | None = None
-        self._launcher: Launcher | None = None
+        self.launcher: Launcher | None = None
+        """The one kernel of a solve that needs no tables."""
         splits = {name: split(recording.tape, problem.y0.dtype) for name, recording in recordings.items()}
         movable = [name for name, parted in splits.items() if parted.hoisted]
         many = backend == "triton" and len(problem.y0) * problem.grid.events >= _MANY_THREAD_STEPS
@@ -93,7 +94,7 @@ class FusedTrajectory:
         else:
             launcher = Launcher(problem, self.source, self.backend, recordings)
             launcher.check(problem.grid.first_event)
-            self._launcher, self.trajectory = launcher, launcher.trajectory
+            self.launcher, self.trajectory = launcher, launcher.trajectory
 
     def look_ahead(self) -> None:
         """Raises `Unfusable` now if the first segment would give way for what its functions do at later times."""
@@ -106,7 +107,7 @@ class FusedTrajectory:
     def looks_ahead(self, state: State) -> bool:
         if self._successor is not None or len(state) > 1:
             return False
-        return not (self._launcher.needs_gradient(state[0]) if self._launcher else torch.is_grad_enabled())
+        return not (self.launcher.needs_gradient(state[0]) if self.launcher else torch.is_grad_enabled())
 
     def most_events(self, stretch: int, low_memory: bool) -> int:
         members = len(self.problem.y0)
@@ -123,8 +124,8 @@ class FusedTrajectory:
                 if self._timetable is not None:
                     pieces = self._checked_pieces(self._timetable, segment)
                     return self._in_pieces(pieces, self._stepwise, state, segment, initial, low_memory)
-                assert self._launcher is not None
-                return self._launcher.launch(state, segment, initial)
+                assert self.launcher is not None
+                return self.launcher.launch(state, segment, initial)
             except (CheckFailed, Unfusable):
                 # What torch does there may have side effects, after which no recording can be relied on.
                 self._successor = self._stepwise()

@@ -129,7 +129,7 @@ def in_library(module: object) -> bool:
 
 
 @functools.lru_cache(4096)
-def _lookups(code: types.CodeType) -> _Lookups:
+def lookups_of(code: types.CodeType) -> _Lookups:
     """The names that some code may look up. A string may name anything."""
     strings = {x for x in code.co_consts if isinstance(x, str) and x.isidentifier()}
     variables, attributes, imports = set(strings), set(strings), set()
@@ -138,7 +138,7 @@ def _lookups(code: types.CodeType) -> _Lookups:
             imports |= {instruction.argval, instruction.argval.partition(".")[0]}
         elif instruction.opcode in dis.hasname:
             (variables if instruction.opname.endswith(("GLOBAL", "NAME")) else attributes).add(instruction.argval)
-    for nested in (_lookups(x) for x in code.co_consts if isinstance(x, types.CodeType)):
+    for nested in (lookups_of(x) for x in code.co_consts if isinstance(x, types.CodeType)):
         variables |= nested.variables
         attributes |= nested.attributes
         imports |= nested.imports
@@ -156,8 +156,8 @@ class _Layout(NamedTuple):
     by_name: bool  # whether only those classes' code uses its attributes
 
 
-@functools.lru_cache(1024)
-def _layout(cls: type) -> _Layout:
+@functools.lru_cache(256)
+def layout_of(cls: type) -> _Layout:
     kind = next((kind for base, kind in _KINDS if issubclass(cls, base)), "object")
     if kind == "object":
         if isinstance(getattr(cls, "__next__", None), types.WrapperDescriptorType):
@@ -172,12 +172,12 @@ def _layout(cls: type) -> _Layout:
 
 
 def slots_of(x: Any) -> tuple[str, ...]:
-    return _layout(type(x)).slots
+    return layout_of(type(x)).slots
 
 
 def _contents(x: Any) -> Iterable[Any]:
     """What tells an object from another of its class, apart from the attributes that are looked up by name."""
-    layout = _layout(type(x))
+    layout = layout_of(type(x))
     if isinstance(x, types.FunctionType):
         return marshal.dumps(x.__code__, 0), x.__defaults__, x.__kwdefaults__, *(x.__closure__ or ())
     if layout.kind in ("builtin", "class", "module"):
@@ -199,20 +199,27 @@ def _contents(x: Any) -> Iterable[Any]:
 
 
 class Reach:
-    """`found[kind]` lists the objects of each kind that `walk` has met so far."""
+    """`found[kind]` lists the objects of each kind that `walk` has met so far.
 
-    def __init__(self, roots: Iterable[Any]) -> None:
+    `attributes` are those that the code met so far may look up, beginning with `names`.
+    """
+
+    def __init__(self, roots: Iterable[Any], names: Iterable[str] = ()) -> None:
         self.found: dict[str, list[Any]] = collections.defaultdict(list)
         self.seen: dict[int, Any] = {id(getattr(sys, name)): None for name in _UNWATCHED}
         self._pending = collections.deque(roots)
         self._long: list[Any] = []
-        self._attributes = {"forward", "backward"}
+        self.attributes = {"forward", "backward", *names}
         self._scopes: list[Mapping[str, Any]] = []
         self._classes: set[type] = set()
         self._searched = 0, 0  # how many scopes, for how many attributes
         self._thorough = False
         if nn.modules.module._has_any_global_hook():
             self._pending += [getattr(nn.modules.module, f"_global{hooks}") for hooks in _MODULE_HOOKS]
+
+    @property
+    def looks_up_unnamed(self) -> bool:
+        return not self.attributes.isdisjoint(_UNNAMED_LOOKUPS)
 
     def walk(self, most: int, thorough: bool) -> bool:
         """Go on to `most` objects in all, into long containers too if `thorough`. Returns whether that was all."""
@@ -239,17 +246,17 @@ class Reach:
             return [x if type(x) in ATOMS else places.get(id(x)) for x in parts]
 
         scopes = [*self._scopes, *(names.scope for names in self.found["names"])]
-        names = self._attributes.union(*(names.names for names in self.found["names"]))
-        everything = not names.isdisjoint(_UNNAMED_LOOKUPS)
+        names = self.attributes.union(*(names.names for names in self.found["names"]))
+        everything = self.looks_up_unnamed
         named = [[(k, *marks([x[k]])) for k in sorted(x.keys() if everything else x.keys() & names)] for x in scopes]
         objects = [x for x in self.seen.values() if x is not None]
         return [named, [(type(x).__qualname__, marks(_contents(x))) for x in objects]]
 
     def _follow_names(self) -> bool:
         """Queue what the code met so far may look up in the scopes met so far. Returns whether there is any."""
-        names = self._attributes
+        names = self.attributes
         scopes, known = self._searched
-        everything = not names.isdisjoint(_UNNAMED_LOOKUPS)
+        everything = self.looks_up_unnamed
         for scope in self._scopes[scopes if known == len(names) else 0 :]:
             if everything and "__spec__" not in scope:
                 values = [value for name, value in scope.items() if name != "__init__"]
@@ -261,7 +268,7 @@ class Reach:
 
     def _visit(self, x: Any) -> Iterable[Any] | None:
         """File an object under its kind, and return the objects that it holds."""
-        layout = _layout(type(x))
+        layout = layout_of(type(x))
         kind = layout.kind
         if id(x) in _OUTSIDE_WORLD:
             kind = "clock, file or source of entropy"
@@ -341,7 +348,7 @@ class Reach:
 
     def _visit_called_class(self, cls: type) -> list[Any]:
         """A class that is held as a value may be called."""
-        users = _layout(cls).users
+        users = layout_of(cls).users
         parts = [method for base in users if base not in self._classes for method in self._visit_class(base)]
         if not issubclass(cls, nn.Module):  # which its own methods hold, for super()
             parts += [vars(base).get(name) for base in users for name in ("__init__", "__post_init__")]
@@ -350,14 +357,14 @@ class Reach:
     def _visit_module(self, module: types.ModuleType) -> None:
         self._scopes.append(vars(module))
         if not in_library(vars(module).get("__name__")):
-            self.found["names"].append(Names(vars(module), self._attributes))
+            self.found["names"].append(Names(vars(module), self.attributes))
 
     def _visit_function(self, function: types.FunctionType) -> Iterable[Any] | None:
         scope = function.__globals__
         if in_library(scope.get("__name__")):
             return function.__closure__
-        lookups = _lookups(function.__code__)
-        self._attributes |= lookups.attributes
+        lookups = lookups_of(function.__code__)
+        self.attributes |= lookups.attributes
         self.found["function"].append(function)
         self.found["names"].append(Names(scope, lookups.variables))
         parts = [scope[name] if name in scope else vars(builtins).get(name) for name in lookups.variables]
