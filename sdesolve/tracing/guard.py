@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor, nn
 
-from .reach import ATOMS, Reach, in_library, layout_of, lookups_of
+from .reach import ATOMS, Reach, compares, in_library, layout_of, lookups_of
 
 _MOST_OBJECTS = 1000
 
@@ -92,6 +92,13 @@ def _is_inert(x: Any) -> bool:
     return home in _INERT_HOMES and not x.__name__.startswith(_SETTINGS)
 
 
+def _is_comparable(x: Any) -> bool:
+    """Whether `==` gives a plain answer for it, which arrays and tensors do not."""
+    if type(x) in (list, tuple, dict):
+        return all(map(_is_comparable, x.values() if type(x) is dict else x))
+    return not isinstance(x, np.ndarray | Tensor | types.FunctionType)
+
+
 def _is_library_code(x: Any) -> bool:
     if isinstance(x, types.FunctionType):
         return in_library(x.__globals__.get("__name__")) and not x.__closure__
@@ -161,8 +168,10 @@ class Guard:
         parts = read(x)
         unnamed = set()  # the places, after all the keys, of the attributes that no code names: they may change freely
         if read in (_read_instance, _read_layer) and layout_of(type(x)).by_name:
-            keys = _attributes(x)
-            unnamed = {len(keys) + n for n, key in enumerate(keys) if key not in reach.attributes}
+            attributes = _attributes(x)
+            for n, (key, value) in enumerate(attributes.items(), len(attributes)):
+                if key not in reach.attributes and not (compares(x) and _is_comparable(value)):
+                    unnamed.add(n)
         fixed, onward = [], []
         for n, part in enumerate(parts):
             is_atom = type(part) in ATOMS

@@ -75,6 +75,10 @@ _OUTSIDE_WORLD = {
 }
 """Clocks, fresh entropy and files: what they give leaves no trace in any object."""
 
+_ONLOOKERS = {"__init__", "__post_init__", "__repr__", "__str__", "__eq__", "__hash__", "__del__", "__copy__"}
+_ONLOOKERS |= {"__deepcopy__", "__getstate__", "__setstate__", "__reduce__", "__reduce_ex__"}
+"""Methods that name all of an instance's attributes, as a dataclass's do, and call none of them in a solve."""
+
 _UNWATCHED = "modules", "stdout", "stderr"
 """The attributes of `sys` that are never followed."""
 
@@ -171,6 +175,11 @@ def layout_of(cls: type) -> _Layout:
     return _Layout(kind, cls.__dictoffset__ != 0, slots, users, by_name)
 
 
+def compares(x: Any) -> bool:
+    """Whether `==` may look at its attributes, though no code that is walked names them."""
+    return type(x).__eq__ is not object.__eq__
+
+
 def slots_of(x: Any) -> tuple[str, ...]:
     return layout_of(type(x)).slots
 
@@ -193,7 +202,7 @@ def _contents(x: Any) -> Iterable[Any]:
         return (
             x.ravel().tolist() if x.dtype == object else (str((x.dtype, x.shape)), hashlib.sha1(x.tobytes()).digest())
         )
-    if layout.kind in ("tensor", "machinery") or (layout.by_name and not layout.slots):
+    if layout.kind in ("tensor", "machinery") or (layout.by_name and not layout.slots and not compares(x)):
         return ()
     return gc.get_referents(x) or [repr(x)]  # such as a Decimal
 
@@ -344,13 +353,15 @@ class Reach:
         self.found["class"].append(cls)
         self._scopes.append(vars(cls))
         special = [item for item in vars(cls).items() if item[0][:2] == "__" and type(item[1]) is types.FunctionType]
-        return [method for name, method in special if name not in ("__init__", "__post_init__", "__repr__")]
+        frozen = getattr(vars(cls).get("__dataclass_params__"), "frozen", False)
+        passed_over = _ONLOOKERS | {"__setattr__", "__delattr__"} if frozen else _ONLOOKERS
+        return [method for name, method in special if name not in passed_over]
 
     def _visit_called_class(self, cls: type) -> list[Any]:
         """A class that is held as a value may be called."""
         users = layout_of(cls).users
         parts = [method for base in users if base not in self._classes for method in self._visit_class(base)]
-        if not issubclass(cls, nn.Module):  # which its own methods hold, for super()
+        if not issubclass(cls, nn.Module):  # which its methods name, for super(Class, self)
             parts += [vars(base).get(name) for base in users for name in ("__init__", "__post_init__")]
         return parts
 
@@ -369,5 +380,7 @@ class Reach:
         self.found["names"].append(Names(scope, lookups.variables))
         parts = [scope[name] if name in scope else vars(builtins).get(name) for name in lookups.variables]
         parts += [sys.modules.get(name) for name in lookups.imports]
-        parts += [*(function.__closure__ or ()), function.__defaults__, function.__kwdefaults__, vars(function)]
+        cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+        parts += [cell for name, cell in cells if name != "__class__"]  # which only super() uses
+        parts += [function.__defaults__, function.__kwdefaults__, vars(function)]
         return parts

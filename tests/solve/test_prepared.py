@@ -1,5 +1,6 @@
 """A repeated solve skips its recording, and is never stale for that."""
 
+import dataclasses
 import functools
 import gc
 import math
@@ -125,6 +126,18 @@ def test_state_that_no_guard_sees_is_recorded_each_time(monkeypatch):
             sdeint(SDE(f, lambda t, y: 0.1), Y0, [0, 1], seed=1, backend=x, **OPTIONS) for x in ("auto", "torch")
         )
         assert_close(found, expected)
+
+
+def test_a_dataclass_that_is_compared_counts_with_all_its_fields():
+    @dataclasses.dataclass
+    class Mode:
+        sign: int
+
+    mode, rising = Mode(1), Mode(1)
+    sde = SDE(lambda t, y: y if mode == rising else -y, lambda t, y: 0)
+    for sign in (1, 1, 1, -1):
+        vars(mode)["sign"] = sign
+        assert ((sdeint(sde, Y0, [0, 1], **OPTIONS)[1] - Y0).sign() == sign).all()
 
 
 def test_tensors_that_were_tied_may_come_apart(problems):

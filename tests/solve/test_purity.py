@@ -1,6 +1,7 @@
 """A function with a side effect or a hidden input is solved as plain stepping would solve it."""
 
 import collections
+import dataclasses
 import functools
 import itertools
 import math
@@ -435,6 +436,16 @@ def test_what_lies_unnamed_beside_a_drift_does_not_keep_it_from_fusing():
             return next(self.batches), self.started()
 
     assert sdesolve.explain(Model(), torch.ones(3, 2), [0, 1]).tier == "trajectory"
+
+
+def test_a_dataclass_may_hold_a_sampler_beside_its_drift():
+    @dataclasses.dataclass(frozen=True)
+    class Setup:
+        drift: object
+        sample: object
+
+    setup = Setup(decay, lambda n: np.random.default_rng().random(n))
+    assert sdesolve.explain(SDE(lambda t, y: setup.drift(t, y), decay), torch.ones(3, 2), [0, 1]).tier == "trajectory"
 
 
 def test_asking_how_a_solve_runs_changes_nothing():
