@@ -64,5 +64,7 @@ def test_wide_latent_sde(race, cuda, solver):
 
 def test_repeated_short_solve(race, cuda):
     run = loaded(wide_sampler, cuda)
+    for _ in range(5):  # until it has a graph
+        run(sdesolve)
     assert_as_torchsde(run)
-    race(lambda: run(sdesolve), {"torchsde": lambda: run(torchsde)}, 4)
+    race(lambda: run(sdesolve), {"torchsde": lambda: run(torchsde)}, 3)

@@ -135,6 +135,7 @@ def capture(function: Callable[[], Tensors], device: torch.device) -> tuple[torc
     """A graph with memory of its own, and the tensors that its replays fill. The function must have just run."""
     try:
         with _capturing, _no_collection(), torch.cuda.device(device), torch.cuda.stream(_stream(device)):
+            torch.cuda.synchronize(device)
             _reset_stream()  # torch may have lent this stream to others
             torch.cuda.empty_cache()  # nothing else frees the memory of earlier graphs
             return _captured(function, device)

@@ -20,10 +20,13 @@ from sdekernels import agree
 
 from .capture import Tensors, Unreplayable, capture, kernel_settings, report
 from .rehearsal import Rehearsal
-from .script import Script, View, run
+from .script import Memory, Script, View, bytes_of, run
 
-_CAPTURE_AFTER = 24
-"""Runs of a script, in any number of solves, that cost about as much as its capture."""
+_CAPTURE_AFTER = 128
+"""Runs of a script, in any number of solves, before its capture, which empties torch's cache of GPU memory.
+
+A script that holds a number that changes with each solve never repays that.
+"""
 
 _MOST_PLAYERS = 8
 
@@ -39,6 +42,21 @@ class Rows(NamedTuple):
 
     given: Sequence[Tensor]
     origins: Sequence[int]
+
+
+class Played(NamedTuple):
+    """A table of states for each part of the state, and a table for each storage that is saved for the gradient.
+
+    Only the first `events` hold: the next one strayed.
+    """
+
+    states: Tensors
+    saved: Tensors
+    events: int
+
+
+def _inexact(x: Tensor) -> Tensor:
+    return x if x.is_floating_point() or x.is_complex() else x.double()
 
 
 class _Routine:
@@ -72,31 +90,35 @@ class _Routine:
         assert graph is not None
         graph.replay()
         starts = itertools.chain(self._starts, itertools.repeat(0.0))
-        if not all(map(agree, self._results, expected, starts)):
+        if not all(map(agree, map(_inexact, self._results), map(_inexact, expected), starts)):
             raise Unreplayable("its graph gave another result")
         self._graph = graph
 
 
-def _step(script: Script, inputs: dict[int, Tensor]) -> Tensors:
-    """The next state and then, if the script tests anything, 1 if it has strayed or else 0."""
+def _step(script: Script, saved: list[View], inputs: Memory) -> Tensors:
+    """The next state; if the script tests anything, 1 if it has strayed or else 0; and the saved storages."""
     memory = dict(inputs)
     run(script.forward, memory)
-    results = tuple([view.read(memory) for view in script.results])
-    if not script.strayed:
-        return results
-    return *results, torch.cat([view.read(memory).flatten() for view in script.strayed]).any().to(results[0].dtype)
+    results = [view.read(memory) for view in script.results]
+    if script.strayed:
+        tests = torch.cat([view.read(memory).flatten() for view in script.strayed])
+        results.append(tests.any().to(results[0].dtype))
+    return *results, *(view.read(memory) for view in saved)
 
 
-def _step_back(script: Script, inputs: dict[int, Tensor]) -> Tensors:
-    """The step is taken again, since a graph's memory holds the activations of only one."""
+def _step_back(script: Script, inputs: Memory) -> Tensors:
     memory = dict(inputs)
-    run(script.forward + script.backward, memory)
+    run(script.backward, memory)
     return tuple([view.read(memory) for view in script.gradients if view])
 
 
 def _copy(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    """In one launch for each dtype, if the layouts agree. Some versions of torch copy a list of mixed ones wrongly."""
+    groups = collections.defaultdict(list)
     for target, source in zip(targets, sources, strict=True):
-        target.copy_(source)
+        groups[target.dtype, source.dtype].append((target, source))
+    for pairs in groups.values():
+        torch._foreach_copy_(*zip(*pairs, strict=True))
 
 
 def _by_row(tables: Sequence[Tensor]) -> list[Tensors]:
@@ -107,22 +129,23 @@ class Player:
     """`checked` says whether it has agreed with torch, and `fault` why it has not."""
 
     def __init__(self, script: Script) -> None:
-        self.script = script
+        self.script, self._saved = script, script.saved()
         self.checked = False
         self.fault: str | None = None
         self._lock = threading.Lock()
         self._loaded: weakref.ref[Tensor] | None = None
         self._settings: tuple = ()
-        self._inputs: dict[int, Tensor] = {}
+        self._inputs: Memory = {}
 
     def _buffers(self, views: Sequence[View]) -> Tensors:
-        return tuple([self._inputs[view.storage] for view in views])
+        return tuple([view.read(self._inputs) for view in views])
 
     def _reset(self) -> None:
         script = self.script
-        views = *script.given, *script.state, *script.constants, *script.cotangents
-        self._inputs = inputs = {view.storage: view.empty(script.device) for view in views}
-        self._forward = _Routine(lambda: _step(script, inputs), self._buffers(script.state))
+        saved = self._saved
+        views = *saved, *script.given, *script.state, *script.constants, *script.cotangents
+        self._inputs = inputs = {view.storage: script.storages[view.storage].empty(script.device) for view in views}
+        self._forward = _Routine(lambda: _step(script, saved, inputs), self._buffers(script.state))
         self._backward = _Routine(lambda: _step_back(script, inputs), self._buffers(script.cotangents))
         self._loaded = None
 
@@ -141,37 +164,40 @@ class Player:
                 self._loaded = weakref.ref(constants[0])
             yield
 
-    def forward(self, rehearsal: Rehearsal, rows: Rows, first: Sequence[Tensor]) -> tuple[Tensors, int]:
-        """A table of states for each part of the state, and how many events came before any strayed."""
-        script, count = self.script, len(rows.origins)
+    def forward(self, rehearsal: Rehearsal, rows: Rows, first: Sequence[Tensor], saving: bool) -> Played:
+        script, count, parts = self.script, len(rows.origins), len(first)
         with self._playing(rehearsal):
             inputs = self._buffers((*script.given, *script.state))
-            tables = [x.new_empty((count + 1, *x.shape)) for x in first]
+            states = [x.new_empty((count + 1, *x.shape)) for x in first]
             strayed = [first[0].new_empty(count + 1)] if script.strayed else []
-            results, parts = _by_row(tables + strayed), len(first)
+            saved = [x.new_empty((count, *x.shape)) for x in self._buffers(self._saved if saving else ())]
+            results, savings = _by_row(states + strayed), _by_row(saved)
             _copy(results[0][:parts], first)
             for row, given in enumerate(_by_row(rows.given)):
                 _copy(inputs, given + results[rows.origins[row]][:parts])
-                _copy(results[row + 1], self._forward())
+                made, width = self._forward(), parts + len(strayed)
+                _copy(results[row + 1], made[:width])
+                if saved:
+                    _copy(savings[row], made[width:])
             flags = strayed[0][1:].tolist() if strayed else []
-        return tuple(tables), flags.index(1) if 1 in flags else count
+        return Played(tuple(states), tuple(saved), flags.index(1) if 1 in flags else count)
 
     def backward(
-        self, rehearsal: Rehearsal, rows: Rows, tables: Sequence[Tensor], cotangents: Sequence[Tensor]
+        self, rehearsal: Rehearsal, origins: Sequence[int], saved: Sequence[Tensor], cotangents: Sequence[Tensor]
     ) -> list[Tensor | None]:
-        """The gradients of the first state and then of the constants, from cotangents shaped like `tables`."""
-        script, parts = self.script, len(tables)
+        """The gradients of the first state and then of the constants, from cotangents for the tables of states."""
+        script = self.script
         with self._playing(rehearsal):
-            inputs = self._buffers((*script.given, *script.state, *script.cotangents))
-            given, states = _by_row(rows.given), _by_row(tables)
-            sums = _by_row([x.clone(memory_format=torch.contiguous_format) for x in cotangents])
-            moved = zip(script.constants, script.gradients[parts:], strict=True)
+            inputs = self._buffers((*self._saved, *script.cotangents))
+            sums = [x.clone(memory_format=torch.contiguous_format) for x in cotangents]
+            sources, states = _by_row([*(x[: len(origins)] for x in saved), *(x[1:] for x in sums)]), _by_row(sums)
+            moved = zip(script.constants, script.gradients[len(sums) :], strict=True)
             totals = [constant.empty(script.device).zero_() if view else None for constant, view in moved]
-            for row, origin in reversed(list(enumerate(rows.origins))):
-                _copy(inputs, given[row] + states[origin] + sums[row + 1])
-                targets = itertools.compress((*sums[origin], *totals), script.gradients)
+            for row, origin in reversed(list(enumerate(origins))):
+                _copy(inputs, sources[row])
+                targets = itertools.compress((*states[origin], *totals), script.gradients)
                 torch._foreach_add_(list(targets), list(self._backward()))  # type: ignore[arg-type]
-            return [*(x.clone() for x in sums[0]), *totals]
+            return [*(x.clone() for x in states[0]), *totals]
 
 
 _players: collections.OrderedDict[Script, Player] = collections.OrderedDict()
@@ -183,6 +209,6 @@ def player_for(script: Script) -> Player:
     with _choosing:
         player = _players.pop(script, None) or Player(script)
         _players[player.script] = player
-        while len(_players) > _MOST_PLAYERS or sum(kept.size for kept in _players) > MOST_BYTES:
+        while len(_players) > _MOST_PLAYERS or sum(bytes_of(kept.storages) for kept in _players) > MOST_BYTES:
             _players.popitem(last=False)
     return player

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import sys
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -33,6 +34,9 @@ _UNSEEN = {
 
 _FILLS = {torch.full, torch.full_like, Tensor.new_full}
 _FROM_LISTS = {torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor, Tensor.__getitem__, Tensor.__setitem__}
+
+_rehearsing = threading.RLock()
+"""The compiler's stance is shared by all threads, so only one may set it and put it back."""
 
 
 class Swap(TorchFunctionMode):
@@ -216,7 +220,7 @@ def _backward(
 @contextlib.contextmanager
 def _apart() -> Iterator[None]:
     """Keeps a call out of the caller's checkpoints, autocast's cache and the compiler."""
-    with recording() as stack:
+    with _rehearsing, recording() as stack:
         if "torch._dynamo" in sys.modules:
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         torch.clear_autocast_cache()
@@ -256,7 +260,7 @@ def rehearse(step: Function, given: Sequence[Tensor], state: Sequence[Tensor], d
         cotangents=cotangents,
         backward=tuple(scribe.operations[forward:]),
         gradients=gradients,
-        size=scribe.size,
+        storages=tuple(scribe.storages),
     )
     originals = tuple([original for _, original, _ in scribe.constants])
     return Rehearsal(script, originals, tuple([x.detach() for x in constants]))

@@ -37,14 +37,13 @@ class Scribe(TorchDispatchMode):
         self.constants: list[tuple[View, Tensor, Tensor]] = []
         """The inputs that the code came upon by itself: each one's view, the user's tensor, and the copy in use."""
         self.fault: str | None = None
-        self.size = 0
+        self.storages: list[View] = []
         self.paused = False
         self.from_numbers = False
         """Whether a tensor made from Python data is known to hold no value of another tensor."""
         self.fragile = False
         """Whether some values would make an operation fail. An index out of range stops a GPU for good."""
         self._numbers: weakref.WeakKeyDictionary[torch.UntypedStorage, int] = weakref.WeakKeyDictionary()
-        self._count = 0
         self._read_only: set[int] = set()
         self._settings = kernel_settings()
 
@@ -66,10 +65,10 @@ class Scribe(TorchDispatchMode):
         return View.of(x, number)
 
     def _added(self, x: Tensor) -> View:
-        self._numbers[x.untyped_storage()] = self._count
-        self._count += 1
-        self.size += x.untyped_storage().nbytes()
-        return View.of(x, self._count - 1)
+        storage, number = x.untyped_storage(), len(self.storages)
+        self._numbers[storage] = number
+        self.storages.append(View(number, x.dtype, (storage.nbytes() // x.itemsize,), (1,), 0, False, False))
+        return View.of(x, number)
 
     def add_input(self, x: Tensor) -> View:
         """x must fill its storage."""

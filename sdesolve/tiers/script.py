@@ -6,6 +6,7 @@ objects, and equal scripts compute the same function of their inputs.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -67,7 +68,7 @@ class Script(NamedTuple):
 
     The inputs are `given` (the clock and the noise), `state`, and `constants` (weights and all else from outside).
     `gradients` are for the state and then the constants. If any of `strayed` is true, the Python would have done
-    something else, and the results are void.
+    something else, and the results are void. `storages` has a flat view of the whole of each storage.
     """
 
     device: torch.device
@@ -80,7 +81,28 @@ class Script(NamedTuple):
     cotangents: tuple[View, ...]
     backward: tuple[Operation, ...]
     gradients: tuple[View | None, ...]
-    size: int  # bytes of all its storages
+    storages: tuple[View, ...]
+
+    def saved(self) -> list[View]:
+        """The storages that `backward` needs from each step's `forward`."""
+        at_hand = {view.storage for view in (*self.constants, *self.cotangents)}
+        at_hand |= {view.storage for operation in self.backward for view in operation.results if view}
+        needed = {view.storage for view in _views((self.backward, self.gradients))}
+        return [self.storages[number] for number in sorted(needed - at_hand)]
+
+    def forgetful(self) -> Script:
+        """The same script, which saves only a step's inputs, and takes the step again for its gradient."""
+        return self._replace(backward=self.forward + self.backward)
+
+
+def _views(x: Any) -> list[View]:
+    if type(x) is View:
+        return [x]
+    return [view for item in x for view in _views(item)] if isinstance(x, tuple) else []
+
+
+def bytes_of(views: Iterable[View]) -> int:
+    return sum(math.prod(view.shape) * view.dtype.itemsize for view in views)
 
 
 def tensors_in(result: Any) -> list[Tensor]:

@@ -11,6 +11,7 @@
 import collections
 import contextlib
 import logging
+import types
 import weakref
 from typing import NamedTuple
 
@@ -73,6 +74,7 @@ class Card:
             "stream": contextlib.nullcontext,
             "device": contextlib.nullcontext,
             "synchronize": self.wait,
+            "get_device_properties": lambda device: types.SimpleNamespace(total_memory=1 << 34),
             "is_current_stream_capturing": lambda: self.capturing is not None,
         }
         for name, replacement in replacements.items():
@@ -149,7 +151,7 @@ class Capture(TorchDispatchMode):
     def note(self, func, args, kwargs, result):
         self.nodes.append((func, *tree_map_only(torch.Tensor, address, (args, kwargs, result))))
 
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+    def __torch_dispatch__(self, func, kinds, args=(), kwargs=None):
         kwargs, name = kwargs or {}, func.overloadpacket
         if name in WAITS or (name is aten.index and any(x.dtype == torch.bool for x in tensors_in(args[1]))):
             self.card.wait()

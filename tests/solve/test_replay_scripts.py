@@ -1,5 +1,6 @@
 """Solves that replay a script have the values and gradients of plain torch, on a card and on its stand-in."""
 
+import functools
 import gc
 import random
 import weakref
@@ -15,6 +16,8 @@ from torch.utils.checkpoint import checkpoint
 
 import sdesolve
 from sdesolve.tiers import player
+from sdesolve.tiers.capture import Unreplayable
+from sdesolve.tiers.rehearsal import rehearse
 from tests.support import assert_close
 
 SOLVERS = [sdesolve.sdeint, sdesolve.sdeint_adjoint]
@@ -75,6 +78,16 @@ def test_a_training_loop_captures_once_and_sees_each_new_context_weight_and_seed
         for parameter in model.parameters():
             parameter.data.mul_(0.9)
     assert card.captures == 2 and card.replays == 19 * (2 if solver is sdesolve.sdeint else 3), caplog.text
+
+
+@pytest.mark.parametrize("solver", SOLVERS)
+def test_activations_that_would_fill_the_card_are_computed_again_to_the_same_gradient(card, monkeypatch, solver):
+    model = Latent(card.device)
+    saving = trained(model, solver=solver)
+    monkeypatch.setattr("sdesolve.tiers.scripted._SAVED_SHARE", 0)
+    assert all(map(torch.equal, trained(model, solver=solver), saving)) and card.captures == 4
+    much, little = (player.bytes_of(script.saved()) for script in player._players)
+    assert little == 8 * (4 + 16 + 16) < much / 3  # the clock, the noise and the state
 
 
 def test_a_seed_gives_the_same_bits_before_and_after_the_capture(card, monkeypatch):
@@ -265,7 +278,8 @@ def drifts(device):
         nn.InstanceNorm1d(4, device=device),
     )
     count, mean, variance = (torch.ones(n, device=device) for n in (1, 3, 3))
-    state = {"calls": 0}
+    state, power = {"calls": 0}, functools.cache(lambda n: w**n)
+    power(1)
 
     def force(t, y):
         return torch.autograd.grad(net(y).cos().sum(), y, create_graph=True)[0]
@@ -278,7 +292,7 @@ def drifts(device):
         out = torch.zeros_like(y)
         out[:, 1:] = y[:, :2] * w[0]
         out[:, 0] += t
-        out[0, 0] = 1.0
+        out[0] = 1.0
         return out.relu_()
 
     def counting(t, y):
@@ -318,6 +332,7 @@ def drifts(device):
         "dropout": (lambda t, y: F.dropout(y * w), "random"),
         "random": (lambda t, y: -y if random.random() < 0.1 else y, "random"),
         "counter": (counting, "changes 'calls'"),
+        "cache": (lambda t, y: y * power(2), "fills a cache"),
         "in place": (lambda t, y: y + count.add_(0.01), "writes to"),
         "running mean": (lambda t, y: mean + F.batch_norm(y, mean, variance, training=True), "writes to"),
         "write to a lookup": (through_a_lookup, "writes to"),
@@ -339,6 +354,20 @@ def test_a_drift_replays_or_says_why_not(card, caplog, name):
         assert reason in caplog.text
     else:
         assert card.captures == 2 and not caplog.text
+
+
+def test_a_number_on_the_host_is_part_of_a_script_and_other_data_there_are_refused():
+    """The meta device plays the card, since for the stand-in the host is the card."""
+
+    def script(x):
+        return rehearse(lambda y: (y * x.exp().to(y.device if x.dim() else "cpu"),), [], [y], True).script
+
+    y = torch.ones(2, device="meta")
+    assert script(torch.tensor(1.0)) == script(torch.tensor(1.0)) != script(torch.tensor(2.0))
+    with pytest.raises(Unreplayable, match="to or from the host"):
+        script(torch.ones(2))
+    with pytest.raises(Unreplayable, match="on another device"):
+        script(torch.tensor(1.0, requires_grad=True))
 
 
 @pytest.mark.parametrize("method", ["forward", "backward"])
@@ -398,7 +427,9 @@ def test_kept_graphs_are_bounded_in_number_and_memory(card, monkeypatch):
             sample(card.device, width)
         gc.collect()
         assert card.captures == 11 and len(card.graphs) == 8
-        monkeypatch.setattr(player, "MOST_BYTES", 2 * max(script.size for script in player._players))
+        monkeypatch.setattr(
+            player, "MOST_BYTES", 2 * max(player.bytes_of(script.storages) for script in player._players)
+        )
         sample(card.device, 11)
         gc.collect()
         assert card.captures == 11 and len(card.graphs) == 2
