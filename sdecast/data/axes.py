@@ -19,7 +19,10 @@ _LEAD_UNITS = {"month": MONTH, "season": 3 * MONTH, "year": 12 * MONTH, "pentad"
 
 
 def time_coordinates(data: Labelled) -> list[Hashable]:
-    return [name for role in ("time", "start") for name in find_all(data, role)]
+    """Those that say they hold times or, failing that, any of dates, such as WRF's XTIME along a bare dimension."""
+    names, variables = [*find_all(data, "time"), *find_all(data, "start")], data.coords.variables
+    with_values = [name for name in names if name in variables]
+    return with_values or [name for name, each in variables.items() if each.ndim < 2 and holds_dates(each)] or names
 
 
 def check_dataset(data: xr.Dataset) -> None:
@@ -41,7 +44,8 @@ def time_name(data: xr.Dataset) -> Hashable:
 def start_and_valid(data: xr.Dataset) -> tuple[Hashable | None, Hashable | None]:
     """The coordinates that say when a forecast starts, and when the data are valid. Either may be absent."""
     start, lead = find(data, "start"), find(data, "lead")
-    times = sorted(find_all(data, "time"), key=lambda name: (name != "valid_time", name in data.dims))
+    times = [name for name in time_coordinates(data) if name not in find_all(data, "start")]
+    times.sort(key=lambda name: (name != "valid_time", name in data.dims))
     if start is not None or not times:
         return start, next(iter(times), None)
     if len(times) > 1:

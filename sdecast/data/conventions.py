@@ -7,14 +7,14 @@ from functools import partial
 import numpy as np
 import xarray as xr
 
-from ..config.times import HOUR, Calendar, end_of
+from ..config.times import DAY, HOUR, Calendar, end_of
 from .axes import RUNS, check_dataset, leads_in, spread_evenly, time_coordinates, time_name, valid_dates
 from .fields import fields_of
 from .lazy import Indices, block, lazy, merge_versions
 from .names import identify, named_levels
 from .plane import horizontal_dims, with_grid_coordinates
 from .reader import PERIODS
-from .roles import find, find_all, role_of, stated
+from .roles import find, find_all, holds_dates, role_of, stated
 from .values import range_attrs
 
 STATIC = ("lsm", "orography")
@@ -31,7 +31,7 @@ def as_data(data: xr.Dataset) -> xr.Dataset:
     data = with_members(with_grid_coordinates(data))
     if not time_coordinates(data):
         return data
-    return _with_static_fields(_by_valid_time(with_periods(_filled_part(data))))
+    return _with_static_fields(_by_valid_time(with_periods(_within_their_months(_filled_part(data)))))
 
 
 def with_members(data: xr.Dataset) -> xr.Dataset:
@@ -64,6 +64,20 @@ def _filled_part(data: xr.Dataset) -> xr.Dataset:
     part = data.isel({name: slice(kept[0], kept[-1] + 1)})
     part.attrs = {key: value for key, value in data.attrs.items() if not re.match("valid_time_st", key)}
     return part
+
+
+def _within_their_months(data: xr.Dataset) -> xr.Dataset:
+    """CESM dates a month's mean at its end, which lies in the next month. It goes to the middle of its bounds."""
+    for name in find_all(data, "time"):
+        time, bounds = data[name].variable, data.variables.get(stated(data[name], "bounds"))
+        if bounds is not None and bounds.shape == (*time.shape, 2) and holds_dates(bounds) and holds_dates(time):
+            calendar = Calendar.of(time.values.ravel()[:1])
+            begins, ends = calendar.times(bounds.values).T
+            if (ends == calendar.times(time.values)).all() and (ends - begins >= 28 * DAY).all():
+                data = data.assign_coords(
+                    {name: (time.dims, calendar.dates(begins + (ends - begins) // 2), time.attrs)}
+                )
+    return data
 
 
 def _by_valid_time(data: xr.Dataset) -> xr.Dataset:
@@ -130,8 +144,8 @@ def _with_static_fields(data: xr.Dataset) -> xr.Dataset:
         # One state cannot show that it never changes.
         shown = data.sizes.get(time, 1) > 1 or stated(field, "GRIB_typeOfLevel") == "surface" or "lsm" in fields
         if (identify(name)[0] in STATIC or (bare_z and shown)) and is_constant(field, time, STATIC_SAMPLE):
-            state = merge_versions(field)
-            state = state.isel({dim: 0 for dim in state.dims if dim not in plane}).variable
+            variable = merge_versions(field).variable
+            state = variable.isel({dim: 0 for dim in variable.dims if dim not in plane})
             static[name] = "geopotential_at_surface" if bare_z else name, state
     if time not in data.dims and len(static) < len(fields):
         return data

@@ -40,7 +40,7 @@ def _with_own_level(
     return field
 
 
-def odd_dims(data: xr.Dataset, field: xr.DataArray) -> list[Hashable]:
+def _odd_dims(data: xr.Dataset, field: xr.DataArray) -> list[Hashable]:
     """The field's dimensions, of a length other than 1, that sdecast has no use for."""
     known = (*RUNS, "expver", time_name(data), levels_of(field).dim, *horizontal_dims(data))
     return [dim for dim, size in field.sizes.items() if dim not in known and size != 1]
@@ -48,7 +48,7 @@ def odd_dims(data: xr.Dataset, field: xr.DataArray) -> list[Hashable]:
 
 def default_names(data: xr.Dataset, fields: dict[str, xr.DataArray]) -> list[str]:
     """The `fields` to use if none is asked for. Those with odd dimensions are left out, unless all have some."""
-    odd = {name: dims[0] for name, field in fields.items() if (dims := odd_dims(data, field))}
+    odd = {name: dims[0] for name, field in fields.items() if (dims := _odd_dims(data, field))}
     if len(odd) == len(fields):
         return list(fields)
     for name, dim in odd.items():

@@ -4,6 +4,7 @@ import json
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import xarray as xr
@@ -84,6 +85,11 @@ class Grid:
         return curvilinear.on_sphere(*self.latlon())
 
     @cached_property
+    def steps(self) -> np.ndarray:
+        """The way from each of `points` to the next along y, and along x: (2, y, x, 3)."""
+        return np.stack(np.gradient(self.points, axis=(0, 1)))
+
+    @cached_property
     def _cells(self) -> np.ndarray:
         return unpack(self.cells, "<f4", (3, *self.shape)).astype(np.float64)
 
@@ -128,7 +134,9 @@ class Grid:
             return xr.Dataset(coords={"y": y, "x": x})
         labels = json.loads(self.labels)
         dims = tuple(labels["axes"])
-        coordinates = {dim: (dim, values, labels["axes"][dim]) for dim, values in zip(dims, (y, x), strict=True)}
+        coordinates: dict[str, Any] = {
+            dim: (dim, values, labels["axes"][dim]) for dim, values in zip(dims, (y, x), strict=True)
+        }
         attrs = ANGLE_ATTRS | {AREA: {"standard_name": "cell_area", "units": "m2"}}
         for name, values in zip(attrs, self._cells.astype(np.float32), strict=True):
             coordinates[f"true_{name}" if name in dims else name] = (dims, values, attrs[name])
@@ -198,7 +206,7 @@ def _curvilinear_grid(data: Labelled, plane: Plane, latlon: np.ndarray) -> Grid:
         headings = curvilinear.headings(points)
         if abs(headings[0, 1] * headings[1, 0]) > abs(headings[0, 0] * headings[1, 1]):
             dims, cells, headings = dims[::-1], cells.swapaxes(1, 2), headings[::-1]
-        cells = np.flip(cells, [1 + axis for axis in (0, 1) if headings[axis, axis] < 0])
+        cells = np.flip(cells, tuple(1 + axis for axis in (0, 1) if headings[axis, axis] < 0))
         y, x = (np.arange(float(length)) for length in cells.shape[1:])
 
     mapping = mapping_name(data)

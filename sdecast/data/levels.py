@@ -71,8 +71,8 @@ def levels_of(field: xr.DataArray) -> Levels:
     for kind in KINDS:
         alike = [levels for levels in found if levels.kind == kind]
         if len({levels.values for levels in alike}) > 1 and kind != "numbered":
-            names = " and ".join(repr(levels.name) for levels in alike)
-            raise ValueError(f"{field.name!r} lies on different levels by {names}. Drop those that are not its own.")
+            listed = " and ".join(repr(levels.name) for levels in alike)
+            raise ValueError(f"{field.name!r} lies on different levels by {listed}. Drop those that are not its own.")
         if alike:
             return alike[0]
     return Levels()

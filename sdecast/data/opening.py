@@ -102,7 +102,10 @@ def _open(file: File, engine: str, **options: Any) -> xr.Dataset:
 
 
 def _with_dates(data: xr.Dataset) -> xr.Dataset:
-    """Decode the coordinates that hold dates. Fields keep their numbers, and leads are read where they are used."""
+    """Decode the variables that hold dates. Fields keep their numbers, and leads are read where they are used."""
+    for variable in data.coords.variables.values():
+        if (bounds := data.variables.get(stated(variable, "bounds"))) is not None:  # They inherit their unit.
+            bounds.attrs |= {key: variable.attrs[key] for key in ("units", "calendar") if key in variable.attrs}
     for name, variable in list(data.variables.items()):
         if variable.ndim <= 2 and " since " in (units := stated(variable, "units")):
             try:
@@ -116,7 +119,8 @@ def _with_dates(data: xr.Dataset) -> xr.Dataset:
                     f"The times {name!r}, in {units!r} of the {calendar} calendar, cannot be read as dates. "
                     "Correct those attributes."
                 ) from error
-            data = data.assign_coords({name: dates})
+            is_coordinate = name in data.coords or (variable.ndim < 2 and role_of(name, variable) is not None)
+            data = data.assign_coords({name: dates}) if is_coordinate else data.assign({name: dates})
     return data
 
 

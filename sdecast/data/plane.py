@@ -10,7 +10,7 @@ import numpy as np
 import xarray as xr
 
 from .axes import time_coordinates
-from .roles import Labelled, Role, find, find_all, role_of, stated
+from .roles import NAMES, Labelled, Role, find_all, role_of, stated
 from .units import scale_and_offset
 
 Dims = tuple[Hashable, Hashable]
@@ -51,13 +51,14 @@ class Plane:
                 turn = (longitude - longitude[0] + 180) % 360 - 180
                 if np.ptp(latitude, axis=1).max() < ALIGNED and np.abs(turn).max() < ALIGNED:
                     return cls._regular(order, latitude[:, 0], longitude[0])
-        return cls(dims, False, *(_distinct(dim, data[dim].values) for dim in dims), latlon)
+        y, x = (_distinct(dim, data[dim].values) for dim in dims)
+        return cls(dims, False, y, x, latlon)
 
     @classmethod
     def bare(cls, data: Labelled) -> "Plane":
-        """The grid by its dimensions' own coordinates, wherever its cells may lie."""
+        """The grid as a mere plane, by its dimensions' own coordinates, unless those are named lat and lon."""
         dims = horizontal_dims(data)
-        if find(data, "latitude") in dims:
+        if str(dims[0]).lower() in NAMES["latitude"]:
             return cls.of(data)
         return cls(dims, False, *(_distinct(dim, data[dim].values) for dim in dims))
 

@@ -1,7 +1,9 @@
 """Places among a grid's cells, and the values there."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import xarray as xr
@@ -52,17 +54,18 @@ class Spots:
         return np.stack(cells), np.stack(weights)
 
     def _flat(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
-        y_mode, x_mode = ("wrap" if wraps else "clip" for wraps in self.grid.periodic)
-        return np.ravel_multi_index((rows.astype(int), columns.astype(int)), self.grid.shape, (y_mode, x_mode))  # type: ignore[arg-type]
+        row, column = (
+            numbers.astype(int) % length if wraps else numbers.astype(int).clip(0, length - 1)
+            for numbers, length, wraps in zip((rows, columns), self.grid.shape, self.grid.periodic, strict=True)
+        )
+        return row * self.grid.shape[1] + column
 
 
 def _among_cells(grid: Grid, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """From the nearest centre, the offset to a target is so many of that cell's steps along y and x."""
-    from scipy.spatial import KDTree  # SciPy takes a while to load, and most grids need none of it.
-
-    distances, cells = KDTree(grid.points.reshape(-1, 3)).query(targets)
+    distances, cells = _search_tree(grid).query(targets)
     row, column = np.unravel_index(cells, grid.shape)
-    along_y, along_x = (steps[row, column] for steps in np.gradient(grid.points, axis=(0, 1)))
+    along_y, along_x = (steps[row, column] for steps in grid.steps)
     offset, normal = targets - grid.points[row, column], np.cross(along_y, along_x)
     area_squared = np.vecdot(normal, normal).clip(min=1e-300)
     rows = row + (np.vecdot(np.cross(offset, along_x), normal) / area_squared).clip(-1, 1)
@@ -72,6 +75,13 @@ def _among_cells(grid: Grid, targets: np.ndarray) -> tuple[np.ndarray, np.ndarra
     for numbers, length, wraps in zip((rows, columns), grid.shape, grid.periodic, strict=True):
         inside &= wraps | ((numbers >= -FOLD) & (numbers <= length - 1 + FOLD))
     return rows, columns, inside
+
+
+@functools.lru_cache(1)
+def _search_tree(grid: Grid) -> Any:
+    from scipy.spatial import KDTree  # SciPy takes a while to load, and most grids need none of it.
+
+    return KDTree(grid.points.reshape(-1, 3))
 
 
 class Points:

@@ -96,10 +96,12 @@ def prepare_data(
         reader, grid = layout.reader(data, exact_mask=True), _new_grid(layout.grid, resolution, like)
         require_memory(16 * len(layout.channels) * math.prod(grid.shape), "Regridding one state", "Go coarser.")
         regrid = None if grid == layout.grid else Regridder(layout.grid, grid, partly=bool(layout.grid.cells))
-        anywhere = layout.valid.any(0)
+        anywhere = layout.valid.max(0)
         used = regrid(anywhere) > 0 if regrid else anywhere
-        find_static = static_of if static is None else read_static
-        fields = find_static(data if static is None else static, grid, regrid is not None, used)  # type: ignore[arg-type]
+        if static is None:
+            fields = static_of(data, grid, regrid is not None, used)
+        else:
+            fields = read_static(static, grid, regrid is not None, used)
         frame, stored = _describe(data, replace(layout, grid=grid), fields)
 
         journal = Journal(out, _identity(frame, stored, reader, files) if files else None)

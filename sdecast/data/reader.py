@@ -10,7 +10,6 @@ import xarray as xr
 from ..config.times import Calendar
 from ..storage.sizes import require_memory
 from .axes import RUNS, time_name, times_of
-from .fields import odd_dims
 from .grid import Grid
 from .lazy import as_slice, block, merge_versions
 from .values import Holes
@@ -49,7 +48,7 @@ class Reader:
         self._valid, self._exact_mask = valid, exact_mask
         self._plane = {dim: np.arange(len(order)) for dim, order in positions.items()}
         self._rows, self._columns = map(as_slice, positions.values())
-        self._variables = [self._checked(data, feed) for feed in feeds]
+        self._variables = [self._checked(feed) for feed in feeds]
         self._holes = [Holes.of(feed.field) for feed in feeds]
 
     def everything(self) -> np.ndarray:
@@ -82,24 +81,26 @@ class Reader:
         times, numbers = np.sort(np.argsort(self.times)[:2]), np.arange(min(2, self.runs[1]))
         values = np.empty((1, len(numbers), len(times), *self.shape), np.float32)
         self._fill(values, np.arange(1), numbers, times)
-        return np.isnan(values).all((0, 1, 2))
+        return np.asarray(np.isnan(values).all((0, 1, 2)))
 
-    def _checked(self, data: xr.Dataset, feed: Feed) -> xr.Variable:
+    def _checked(self, feed: Feed) -> xr.Variable:
         field = merge_versions(feed.field)
-        if odd := odd_dims(data, field):
+        others = [dim for dim in field.dims if dim not in (*RUNS, self._time, feed.level_dim, *self._plane)]
+        if odd := [dim for dim in others if field.sizes[dim] != 1]:
             raise ValueError(
                 f"{field.name!r} has the dimension {odd[0]!r}, of length {field.sizes[odd[0]]}, which is not "
                 "time, level, trajectory, number or part of the grid. Select one of its entries."
             )
         if field.dtype.kind not in "iuf":
             raise ValueError(f"{field.name!r} holds {field.dtype} values, but must hold real numbers.")
+        if (field.attrs.get("scale_factor", 1), field.attrs.get("add_offset", 0)) != (1, 0):
+            raise ValueError(f"{field.name!r} is still packed. Unpack it, as with xarray.decode_cf.")
         if len(periods := np.atleast_1d(field.attrs.get(PERIODS, []))) > 1:
             raise ValueError(
                 f"{field.name!r} is accumulated over {periods[0]:g} h at some times and {periods[-1]:g} h at others. "
                 "Take its differences, or leave it out of the variables."
             )
-        used = (*RUNS, self._time, feed.level_dim, *self._plane)
-        return field.variable.squeeze([dim for dim in field.dims if dim not in used])
+        return field.variable.squeeze(others)
 
     def _fill(self, values: np.ndarray, trajectories: np.ndarray, numbers: np.ndarray, times: np.ndarray) -> None:
         leading: dict[Hashable, np.ndarray] = {RUNS[0]: trajectories, RUNS[1]: numbers, self._time: times}

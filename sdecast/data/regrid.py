@@ -1,5 +1,6 @@
 """Moving fields to another grid. A new cell is the mean of the old ones, weighted by the area they share."""
 
+import itertools
 import math
 from collections.abc import Callable, Hashable
 from functools import partial
@@ -19,7 +20,7 @@ from .values import Holes, range_attrs
 
 FINEST = 0.01  # degrees
 COVERED = 1 - 4 * TOLERANCE  # the share of a new cell that the old grid must fill
-SAMPLES, MOST_SAMPLES = 3, 48  # along each axis: for each old cell, and in one new cell
+SAMPLES, MOST_SAMPLES = 3, 32  # along each axis: for each old cell, and in one new cell
 
 Linear = Callable[[np.ndarray], np.ndarray]
 
@@ -76,18 +77,25 @@ def _by_overlap(source: Grid, target: Grid) -> tuple[Linear, np.ndarray]:
 def _sampled(source: Grid, target: Grid) -> tuple[Linear, np.ndarray]:
     """For cells of any shape: the share of an even lattice of points in the new cell that falls in each old one."""
     count = int(np.clip(np.ceil(SAMPLES * max(_stretch(Spots.of(source, *target.latlon())))), SAMPLES, MOST_SAMPLES))
-    steps = (np.arange(count) + 0.5) / count
-    up, right = (each.reshape(-1, 1, 1) for each in np.meshgrid(steps, steps))
-    if target.cells:
-        along_y, along_x = np.gradient(target.points, axis=(0, 1))
-        y, x = in_degrees(target.points + (up[..., None] - 0.5) * along_y + (right[..., None] - 0.5) * along_x)
-    else:
-        sines, edges = np.sin(np.deg2rad(target.edges()[0]))[:, None], target.edges()[1]
-        latitudes = np.rad2deg(np.arcsin(sines[:-1] + up * np.diff(sines, axis=0)))
-        y, x = np.broadcast_arrays(latitudes, edges[:-1] + right * np.diff(edges))
-    spots = Spots.of(source, y, x)
-    weights = spots.inside / spots.inside.sum(0).clip(1)
-    return _sparse(spots.nearest(), weights, source), spots.inside.mean(0) > COVERED
+    cells, inside = [], []
+    for up, right in itertools.product((np.arange(count) + 0.5) / count, repeat=2):
+        spots = Spots.of(source, *_within_cells(target, up, right))
+        cells.append(spots.nearest())
+        inside.append(spots.inside)
+    found = np.sum(inside, 0)
+    return _sparse(np.stack(cells), np.stack(inside) / found.clip(1), source), found > COVERED * count**2
+
+
+def _within_cells(grid: Grid, up: float, right: float) -> tuple[np.ndarray, np.ndarray]:
+    """The latitude and longitude of the point in each cell that lies these shares of its area along y and x."""
+    if grid.cells:
+        along_y, along_x = grid.steps
+        return in_degrees(grid.points + (up - 0.5) * along_y + (right - 0.5) * along_x)
+    y, x = grid.edges()
+    sines = np.sin(np.deg2rad(y))
+    latitudes = np.rad2deg(np.arcsin(sines[:-1] + up * np.diff(sines)))
+    latitude, longitude = np.meshgrid(latitudes, x[:-1] + right * np.diff(x), indexing="ij")
+    return latitude, longitude
 
 
 def _bilinear(source: Grid, target: Grid) -> tuple[Linear, np.ndarray]:

@@ -48,14 +48,16 @@ _TELLING = ("standard_name", "long_name", "units", "axis", "positive", "_Coordin
 def role_of(name: Hashable, variable: xr.Variable | None) -> Role | None:
     """The role of a coordinate, or of a dimension that has no `variable`."""
     attrs = {} if variable is None else variable.attrs
-    stated = _stated_role(tuple((key, str(attrs[key])) for key in _TELLING if key in attrs))
-    named = _BY_NAME.get(str(name).lower())
+    by_attrs = _stated_role(tuple((key, str(attrs[key])) for key in _TELLING if key in attrs))
+    by_name = _BY_NAME.get(str(name).lower())
     # An axis alone says less than a name such as lat, and a start is a time too.
-    if (stated, named) in (("y", "latitude"), ("x", "longitude"), ("time", "start")):
-        return named if named == "start" or "standard_name" not in attrs else stated
-    if stated is None and named is None and variable is not None and holds_dates(variable):
+    if (by_attrs, by_name) in (("y", "latitude"), ("x", "longitude"), ("time", "start")):
+        return by_name if by_name == "start" or "standard_name" not in attrs else by_attrs
+    if by_attrs is None and by_name == "lead" and variable is not None and _only_counts(variable):
+        return None
+    if by_attrs is None and by_name is None and variable is not None and holds_dates(variable):
         return "time" if variable.dims == (name,) else None
-    return stated or named
+    return by_attrs or by_name
 
 
 @functools.lru_cache(1024)
@@ -68,6 +70,11 @@ def _stated_role(items: tuple[tuple[str, str], ...]) -> Role | None:
     if scale_and_offset(attrs.get("units", ""), "Pa"):  # CF lets the unit alone mark a pressure.
         keys |= {"vertical"}
     return next((role for key, role in _BY_CF_KEY.items() if key in keys), None)
+
+
+def _only_counts(variable: xr.Variable) -> bool:
+    """Whether a coordinate such as `step` numbers a simulation's states, and is no lead."""
+    return variable.dims == ("time",) and variable.dtype.kind != "m" and not stated(variable, "units")
 
 
 def holds_dates(variable: xr.Variable) -> bool:

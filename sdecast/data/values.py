@@ -18,7 +18,7 @@ MARKS = np.array(
     + [sign * mark for mark in (8888, 32767, 32768, 65535, 9.99e8, 1e10, 1e15, 1e20) for sign in (1, -1)],
     np.float32,
 )
-_NEVER_WRITTEN = {"int8": -127, "int16": -32767, "int32": -2147483647, "uint8": 255, "uint16": 65535}
+_NEVER_WRITTEN = {"int16": -32767, "int32": -2147483647, "uint16": 65535}
 
 _FRACTIONS = r"area_fraction|cloud.cover|ice.(cover|concentration)|albedo|^(tcc|lcc|mcc|hcc|clt|siconc|sic|ci)\b"
 _AMOUNTS = (
@@ -30,16 +30,19 @@ _SIGNED = r"anom|tendency|change|difference|divergence|flux.of|\blog|minus"
 
 def valid_range(field: xr.DataArray) -> tuple[float, float]:
     """The range that the field's attributes declare, in its unpacked values. An open end is infinite."""
-    attrs, encoding = field.attrs, field.encoding
-    declared = np.ravel(attrs.get("valid_range", []))
-    given = declared if len(declared) == 2 else [attrs.get("valid_min"), attrs.get("valid_max")]
-    ends = []
-    for end, default in zip(given, (-np.inf, np.inf), strict=True):
-        kind = np.asarray(end).dtype.kind
-        if kind in "iu":  # CF gives the range of packed data in their packed numbers.
-            end = float(end) * encoding.get("scale_factor", 1) + encoding.get("add_offset", 0)
-        ends.append(float(end) if kind in "iuf" else default)
-    return (ends[0], ends[1]) if ends[0] < ends[1] else (-np.inf, np.inf)
+    declared = np.ravel(field.attrs.get("valid_range", []))
+    ends = declared if len(declared) == 2 else [field.attrs.get("valid_min"), field.attrs.get("valid_max")]
+    low, high = _unpacked(ends[0], field, -np.inf), _unpacked(ends[1], field, np.inf)
+    return (low, high) if low < high else (-np.inf, np.inf)
+
+
+def _unpacked(end: Any, field: xr.DataArray, default: float) -> float:
+    """CF gives the range of packed data in their packed numbers and type."""
+    dtype, encoding = np.asarray(end).dtype, field.encoding
+    if dtype.kind in "iu" and dtype == encoding.get("dtype"):
+        return float(end) * encoding.get("scale_factor", 1) + encoding.get("add_offset", 0)
+    packing_is_lost = dtype.kind in "iu" and dtype.itemsize <= 2 and "dtype" not in encoding
+    return float(end) if dtype.kind in "iuf" and not packing_is_lost else default
 
 
 def range_attrs(field: xr.DataArray) -> dict[str, Any]:

@@ -82,12 +82,12 @@ class Curves:
             axes.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
         if self.level is not None and (self.level or not logarithmic):
             axes.axhline(self.level, color="black", linewidth=0.7)
-            axes.update_datalim([(0, self.level)])
+            axes.update_datalim([(0, self.level), (0, self.level if logarithmic else 0)])
         axes.update_datalim([(0, 0)], updatey=False)
         axes.margins(0.03, 0.06)
         axes.autoscale_view()
         axes.set(xlabel=self.xlabel, xlim=(0, None))
-        if self.level == 0 and not logarithmic and not (ends < 0).any():
+        if self.level is not None and not logarithmic and not (ends < 0).any():
             axes.set_ylim(bottom=0)
         last = axes.get_xlim()[1]
         if step := next((step for step in self.steps if step < last < 7 * step), None):

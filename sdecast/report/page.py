@@ -218,7 +218,8 @@ def _spectra(channel: xr.Dataset) -> Block:
 
 
 def _example(channel: xr.Dataset) -> Block:
-    example, rows = channel["example"], []
+    example = channel["example"]
+    rows: list[list[Panel]] = []
     states = Scale.of(example.sel(panel="truth").values, "state")
     for lead in example["example_lead"].values:
         rows.append([])

@@ -127,7 +127,7 @@ def score(
     return _only(scores, shown) if shown else scores
 
 
-def _datasets(forecasts: object) -> Sequence[xr.Dataset]:
+def _datasets(forecasts: Any) -> Sequence[xr.Dataset]:
     listed = forecasts if isinstance(forecasts, list | tuple) else [forecasts]
     if not listed or not all(isinstance(each, xr.Dataset) for each in listed):
         kind = type(forecasts).__name__

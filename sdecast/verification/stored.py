@@ -157,12 +157,14 @@ def _valid_in(data: xr.Dataset, layout: Layout) -> np.ndarray:
     own = layout.masked_as(data)
     reader = own.reader(data, exact_mask=True)
     if own.masked:
-        reader.states(np.zeros(1, int), reader.times.argmax()[None])
+        reader.states(np.zeros(1, int), np.array([reader.times.argmax()]))
     return own.valid
 
 
 def _supply(layout: Layout, archive: Archive, sample: xr.Dataset) -> _Supply | None:
-    fields, held, channels, ranks = fields_of(sample), [], [], []
+    fields, held = fields_of(sample), []
+    channels: list[int] = []
+    ranks: list[tuple[bool, ...]] = []
     for variable in layout.variables:
         places = [locate(fields, variable.name, level, variable.level_kind) for level in variable.levels or [None]]
         if all(places):

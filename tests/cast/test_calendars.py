@@ -60,6 +60,14 @@ def test_months_since_a_date_are_the_calendars_months(weather, tmp_path, calenda
     assert set(np.diff(times_of(data, calendar_of(data)))) == {MONTH}
 
 
+def test_a_mean_dated_at_the_end_of_its_month_belongs_to_that_month(weather, tmp_path):
+    edges = xr.date_range("1850-01-01", periods=41, freq="MS", calendar="noleap")
+    data = weather.assign_coords(time=("time", edges[1:], {"bounds": "time_bnds"}))
+    data["time_bnds"] = ("time", "nbnd"), np.stack([edges[:-1], edges[1:]], 1)
+    data.to_netcdf(tmp_path / "a.nc", encoding={"time": {"units": "days since 1850-01-01"}})
+    assert sdecast.open_data(tmp_path / "a.nc").time.dt.month.values.tolist() == list(edges[:-1].month)
+
+
 def test_times_that_cannot_be_read_are_named_and_not_called_damage(weather, tmp_path):
     weather.assign_coords(time=("time", np.arange(40), {"units": "moons since then"})).to_netcdf(tmp_path / "a.nc")
     with pytest.raises(ValueError, match=r"'time', in 'moons since then' .* cannot be read as dates"):

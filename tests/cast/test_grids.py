@@ -99,6 +99,23 @@ def test_files_on_a_curvilinear_grid_are_joined_by_position(tmp_path):
     xr.testing.assert_equal(sdecast.open_data(tmp_path), data)
 
 
+def test_a_grid_that_is_repeated_at_every_time_is_read_as_wrf_writes_it(tmp_path):
+    data, dims = curvilinear(), ("Time", "south_north", "west_east")
+    angles = {
+        name: (dims, np.broadcast_to(angle, data.t2m.shape).copy(), angle.attrs)
+        for name, angle in {"XLAT": data.lat, "XLONG": data.lon}.items()
+    }
+    wrf = xr.Dataset({"T2": (dims, data.t2m.values)}, angles | {"XTIME": ("Time", data.time.values)})
+    wrf.isel(Time=slice(5)).to_netcdf(tmp_path / "a.nc")
+    wrf.isel(Time=slice(5, None)).to_netcdf(tmp_path / "b.nc")
+    for found in wrf, sdecast.open_data(tmp_path):
+        np.testing.assert_array_equal(tensor(found), tensor(data))
+        assert Grid.of(found) == Grid.of(data)
+    wrf.XLAT[-1] += 1
+    with pytest.raises(ValueError, match="'XLAT' changes in time"):
+        tensor(wrf)
+
+
 def test_areas_are_those_of_the_projection_or_those_stated():
     data = projected(shape=(20, 20), with_latlon=True)
     scale = pyproj.Proj(pyproj.CRS.from_cf(LAMBERT)).get_factors(data.lon.values, data.lat.values).areal_scale

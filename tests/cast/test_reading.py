@@ -79,6 +79,7 @@ MISFITS = {
     "Duplicate times: 2021-01-01T06:00": lambda data: data.isel(time=[0, 1, 1]),
     "not dates": lambda data: data.assign_coords(time=np.arange(40)),
     "dimension 'scenario'": lambda data: data.expand_dims(scenario=[1, 5]),
+    "'t850' is still packed": lambda data: data.assign(t850=data.t850.assign_attrs(scale_factor=0.01)),
     "empty": lambda data: data.isel(time=[]),
     "'z500' has missing .* at 2021-01-01T18:00": lambda data: data.where((data.time != data.time[3]) | (data.lon > 0)),
 }

@@ -19,7 +19,7 @@ from sdecast.report.page import _published
 from sdecast.storage.claim import claimed
 
 from .conftest import make_weather
-from .samples import HOUR, curvilinear, on_calendar
+from .samples import HOUR, curvilinear, on_calendar, projected
 
 LEAD = "prediction_timedelta"
 TRUTH = make_weather(60)
@@ -134,6 +134,18 @@ def test_monthly_forecasts_are_scored_by_month(plain, leads):
     scores = sdecast.score(ensemble(truth).rename({LEAD: "lead"}).assign_coords(lead=leads), truth)
     np.testing.assert_allclose(scores.crps[:2], plain.crps[:2])
     assert "4mo" in sdecast.score_table(scores) and "2024-05 to 2024-10" in sdecast.score_table(scores)
+
+
+@pytest.mark.parametrize(("calendar", "step", "leads"), [("360_day", "6h", "6h,12h"), ("standard", "ME", "1mo,2mo")])
+def test_a_masked_projected_models_file_scores_as_the_model_does(tiny, calendar, step, leads):
+    data = on_calendar(projected(count=40), calendar, "0801-02-01", step)
+    data.t2m.values += np.random.default_rng(0).normal(size=data.t2m.shape).astype("f4")
+    data.t2m[:, 0, 0] = np.nan
+    model = sdecast.fit(data, tiny, steps=1)
+    expected = sdecast.score(model, data, leads, members=2)
+    sdecast.write_forecast(model, data.sel(time=expected.time.values), "forecast.nc", leads, members=2)
+    found = sdecast.score(xr.open_dataset("forecast.nc"), data)
+    np.testing.assert_allclose(found.crps[:2], expected.crps[:2], rtol=1e-5)
 
 
 def test_truth_with_its_rows_reversed_scores_the_same_on_a_curvilinear_grid():
