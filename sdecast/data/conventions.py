@@ -84,7 +84,7 @@ def _by_valid_time(data: xr.Dataset) -> xr.Dataset:
     dates = valid_dates(data)
     if dates.ndim > 1:
         return _along_one_axis(data, dates)
-    name = time_name(data)
+    name = dates.dims[0] if dates.dims else time_name(data)
     if name in data.coords and data.variables[name].equals(dates):
         return data
     kept = name if role_of(name, data.variables.get(name)) in ("time", "start") else "time"

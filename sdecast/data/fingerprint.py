@@ -57,8 +57,10 @@ def _overlap(seen: dict[str, Any], data: xr.Dataset, layout: Layout, times: np.n
         return inside
     ours = np.frombuffer(base64.b64decode(seen["probes"]), "<f4").reshape(len(probed), -1, POINTS).astype(np.float64)
     spread = ours.std((0, 1))
-    varying, compared, theirs = spread > 0, [], []
-    for index in np.flatnonzero(np.isin(probed, times_of(data, calendar)))[: COMPARED if varying.any() else 0]:
+    if not (varying := spread > 0).any():
+        return inside
+    compared, theirs = [], []
+    for index in np.flatnonzero(np.isin(probed, times_of(data, calendar)))[:COMPARED]:
         try:
             theirs.append(_points(layout.read(at_times(data, probed[index : index + 1], calendar))).reshape(-1, POINTS))
         except ValueError:  # A state that cannot be read is no evidence.

@@ -1,5 +1,6 @@
 """SQG runs as datasets."""
 
+import math
 from dataclasses import asdict, replace
 from itertools import pairwise
 
@@ -16,6 +17,7 @@ from .solver import SQG
 
 START = np.datetime64("2000-01-01", "ns")
 ONSET_DAYS = 20  # the jet's first instability overshoots, and can blow up unless it is taken in half steps
+CHECKED_EVERY = 72  # steps
 CPU_BATCH = 16  # 0.26 ms a step and trajectory at 64x64, against 0.55 ms for one; larger batches leave the cache
 
 
@@ -43,7 +45,7 @@ def simulate_sqg(
     check_seed(seed)
     target = pick_device(device)
     # The step shrinks with the cells, to keep the Courant number of the 64x64 benchmark.
-    physics = Physics(size=size, advection=advection, dt=Physics.dt / -(-size // Physics.size))
+    physics = Physics(size=size, advection=advection, dt=Physics.dt / math.ceil(size / Physics.size))
     interval = parse_duration(every, "every")
     seconds = float(interval / np.timedelta64(1, "s"))
     stride, spinup = round(seconds / physics.dt), round(spinup_days * DAY / physics.dt)
@@ -52,7 +54,7 @@ def simulate_sqg(
     count = int(days * DAY / seconds + 1e-9) + 1
     require_memory(8 * trajectories * count * size**2, "The runs", "Ask for fewer trajectories or days.")
 
-    solver, careful = SQG(physics, target), SQG(replace(physics, dt=physics.dt / 2), target)
+    usual, careful = SQG(physics, target), SQG(replace(physics, dt=physics.dt / 2), target)
     onset = round(ONSET_DAYS * DAY / physics.dt)
     theta = np.empty((trajectories, count, 2, size, size), np.float32)
     batch = CPU_BATCH if target.type == "cpu" else max(1, 2**21 // size**2)
@@ -61,10 +63,9 @@ def simulate_sqg(
 
         def advance(state: torch.Tensor, step: int, stop: int) -> torch.Tensor:
             while step < stop:
-                part = min(72, stop - step)
-                state = (
-                    careful.advance_spectrum(state, 2 * part) if step < onset else solver.advance_spectrum(state, part)
-                )
+                part = min(CHECKED_EVERY, stop - step)
+                solver, substeps = (careful, 2) if step < onset else (usual, 1)
+                state = solver.advance_spectrum(state, substeps * part)
                 step += part
                 bar.update(part * len(state))
                 if not state.isfinite().all():
@@ -75,7 +76,7 @@ def simulate_sqg(
         for first in range(0, trajectories, batch):
             runs = range(first, min(first + batch, trajectories))
             noise = np.stack([np.random.default_rng([seed, run]).normal(size=(2, size, size)) for run in runs])
-            rest = torch.from_numpy(noise - noise.mean((-2, -1), keepdims=True)).to(solver.equilibrium)
+            rest = torch.from_numpy(noise - noise.mean((-2, -1), keepdims=True)).to(usual.equilibrium)
             state = torch.fft.rfft2(rest, norm="forward")
             for index, (step, stop) in enumerate(pairwise([0, *range(spinup, spinup + stride * count, stride)])):
                 state = advance(state, step, stop)

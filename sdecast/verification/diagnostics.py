@@ -42,6 +42,18 @@ def true_tendency(data: xr.Dataset, layout: Layout) -> np.ndarray | None:
     return factors[0] * of_tendency.read(field)[:, 0, 0]
 
 
+def _offsets_between(cases: Cases, interval: np.timedelta64, has_end: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Some offsets into an interval at which the data hold states, and which starts have each: (start, offset)."""
+    firsts = np.searchsorted(cases.truth_times, cases.times, side="right")
+    ends = np.searchsorted(cases.truth_times, cases.times + interval)
+    inside = [cases.truth_times[first:end] - time for time, first, end in zip(cases.times, firsts, ends, strict=True)]
+    offsets = np.unique(np.concatenate(inside))
+    offsets = offsets[spread_evenly(len(offsets), MOST_OFFSETS)]
+    has_offset = np.isin(cases.times[:, None] + offsets, cases.truth_times) & has_end[:, None]
+    used = has_offset.any(0)
+    return offsets[used], has_offset[:, used]
+
+
 class Diagnostics:
     """The diagnostics at an even spread of the scored starts, each where the data allow it."""
 
@@ -53,26 +65,21 @@ class Diagnostics:
     def __init__(self, model: Model, data: xr.Dataset, cases: Cases, area: Area):
         self.model, self.data, self.area = model, data, area
         self.pooling, self.weights = pooling(model.layout), area.weights
-        self.cases = cases = cases.only(spread_evenly(len(cases), MOST_STARTS))
-        self.has_end = np.isin(cases.times + model.interval, cases.truth_times)
+        self.cases = cases.only(spread_evenly(len(cases), MOST_STARTS))
+        self.has_end = np.isin(self.cases.times + model.interval, cases.truth_times)
+        self.offsets, self.has_offset = _offsets_between(self.cases, model.interval, self.has_end)
 
-        at_first = cases.times == cases.truth_times[0]
+        # All tendencies are compared at the same starts: those that have every reference.
+        at_first = self.cases.times == cases.truth_times[0]
         self.true = true_tendency(data, model.layout) if at_first.any() else None
-        # All tendencies are compared at the same starts.
-        self.has_drift = np.ones(len(cases), bool) if self.true is None else at_first
-        self.differenced = bool((self.has_drift & self.has_end).any())
-        self.has_drift = self.has_drift & (self.has_end | (not self.differenced))
-        at_hand = {"true tendency": self.true is not None, "finite difference": self.differenced}
-        self.references = [name for name, found in at_hand.items() if found]
-
-        bounds = np.searchsorted(cases.truth_times, [cases.times, cases.times + model.interval])
-        inside = [
-            cases.truth_times[first + 1 : last] - time for time, first, last in zip(cases.times, *bounds, strict=True)
-        ]
-        offsets = np.unique(np.concatenate(inside)) if self.has_end.any() else cases.leads[:0]
-        offsets = offsets[spread_evenly(len(offsets), MOST_OFFSETS)]
-        has_offset = np.isin(cases.times[:, None] + offsets, cases.truth_times) & self.has_end[:, None]
-        self.offsets, self.has_offset = offsets[has_offset.any(0)], has_offset[:, has_offset.any(0)]
+        self.has_drift = np.ones(len(self.cases), bool)
+        self.references = []
+        if self.true is not None:
+            self.has_drift &= at_first
+            self.references.append("true tendency")
+        if (self.has_drift & self.has_end).any():
+            self.has_drift &= self.has_end
+            self.references.append("finite difference")
 
     @torch.no_grad()
     def add(self, tally: Tally) -> None:
@@ -105,7 +112,7 @@ class Diagnostics:
         fields = [self._ask("tendency", self.cases.times[start], before)]
         if self.true is not None:
             fields.append(torch.from_numpy(self.true[self.cases.runs[start]]))
-        if self.differenced:
+        if "finite difference" in self.references:
             fields.append((after - before) / float(self.model.interval / HOUR))
         rates = torch.stack(fields).double()
         tally.add("tendency_square", area_mean(rates.square(), self.weights))

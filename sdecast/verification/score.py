@@ -96,6 +96,8 @@ def score(
     shown = [layout.channels[channel] for name in names for channel in channels_named(layout, name)]
     area = Area(layout, region, forecasts.attrs.get("boundary_cells", 0))
     events = Events(layout, forecasts.data, above or {}, below or {})
+    if shown and (others := {layout.channels[channel] for channel in events.channels} - set(shown)):
+        raise ValueError(f"above or below names {min(others)!r}, which variables leaves out. Add it there.")
     cases = forecasts.cases(Choice(leads, period, start, end, max_starts))
     overlap = _overlap(forecasts, cases, expected=period == "validation")
     example = Example(cases, area, place)
@@ -172,8 +174,6 @@ def _only(scores: xr.Dataset, fields: list[str]) -> xr.Dataset:
     pools = [pool for pool in pooled_in.unique() if pool and set(pooled_in.index[pooled_in == pool]) <= set(fields)]
     scores = scores.sel(channel=fields + pools, field=fields)
     scores["pooled_in"] = scores["pooled_in"].where(scores["pooled_in"].isin(pools), "")
-    if "event" in scores.dims and (others := set(scores["event_channel"].values) - set(fields)):
-        raise ValueError(f"above or below names {min(others)!r}, which variables leaves out.")
     return scores
 
 

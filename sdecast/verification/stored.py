@@ -3,7 +3,7 @@
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,7 +12,7 @@ import torch
 import xarray as xr
 from torch import Tensor
 
-from ..config.times import SECOND, show_duration
+from ..config.times import SECOND, Calendar, show_duration
 from ..data.axes import calendar_of, times_of
 from ..data.fields import default_names, fields_of
 from ..data.grid import Grid
@@ -42,24 +42,19 @@ class StoredForecasts:
     group_size = 1
 
     def __init__(self, forecasts: Sequence[xr.Dataset], data: xr.Dataset, variables: Sequence[str] | None):
-        calendar, archives = calendar_of(data), []
-        for dataset in forecasts:
-            with _named(dataset):
-                archives.append(Archive(dataset, calendar))
-        if not (archives := [archive for archive in archives if archive.places]):
-            whole = " of whole months" if calendar.monthly else ""
-            raise ValueError(
-                f"The forecasts hold no lead{whole} above zero, which is the initial state and has no score."
-            )
+        calendar = calendar_of(data)
+        archives = _archives(forecasts, calendar)
         samples = [archive.state(min(archive.places)) for archive in archives]
         chosen = _asked_variables(samples, variables) if variables else _shared_variables(samples, data)
         layout = Layout(Grid.of(samples[0]), tuple(chosen), calendar)
 
-        self._supplies: dict[Key, list[_Supply]] = defaultdict(list)
         supplies = [supply for each in zip(archives, samples, strict=True) if (supply := _supply(layout, *each))]
+        self._supplies: dict[Key, list[_Supply]] = defaultdict(list)
         for supply in supplies:
             for key in supply.archive.places:
                 self._supplies[key].append(supply)
+
+        # The first forecast shows the mask and the number of members, which all others must share.
         first = min(self._supplies)
         valid = np.ones(layout.shape, bool)
         for supply in self._supplies[first]:
@@ -72,10 +67,7 @@ class StoredForecasts:
         self.layout = layout.with_valid(valid & _valid_in(self.data, layout))
         self._runs = len(archives[0].labels("trajectory") or [0])
         self._test_from = [archive.attrs["test_from"] for archive in archives if "test_from" in archive.attrs]
-        self.attrs: dict[str, Any] = {}
-        widest = max(archives, key=lambda archive: archive.attrs.get("boundary_cells", 0)).attrs
-        if cells := int(widest.get("boundary_cells", 0)):
-            self.attrs = {"boundary_cells": cells, "boundary_source": str(widest.get("boundary_source", "other data"))}
+        self.attrs = _boundary_attrs(archives)
 
     def cases(self, choice: Choice) -> Cases:
         if choice.period != "test":
@@ -138,14 +130,29 @@ class StoredForecasts:
                         )
                     if rank <= taken.get((member, channel), rank):
                         members[member, channel], taken[member, channel] = field, rank
-        for member, channel in set(np.ndindex(members.shape[:2])) - set(taken):
+        if lacking := set(np.ndindex(members.shape[:2])) - set(taken):
+            member, channel = min(lacking)
             raise ValueError(f"member {labels[member]} has no {self.layout.channels[channel]!r}.")
         return members
 
 
-def _named(dataset: xr.Dataset) -> AbstractContextManager[None]:
-    source = getattr(dataset, "encoding", {}).get("source")
-    return naming(source) if source else nullcontext()
+def _archives(forecasts: Sequence[xr.Dataset], calendar: Calendar) -> list[Archive]:
+    """Those that hold something to score."""
+    archives = []
+    for dataset in forecasts:
+        with naming(dataset.encoding["source"]) if "source" in dataset.encoding else nullcontext():
+            archives.append(Archive(dataset, calendar))
+    if not any(archive.places for archive in archives):
+        needed = "whole months, as monthly data need" if calendar.monthly else "more than zero"
+        raise ValueError(f"The forecasts hold no lead of {needed}. A lead of zero is the initial state.")
+    return [archive for archive in archives if archive.places]
+
+
+def _boundary_attrs(archives: list[Archive]) -> dict[str, Any]:
+    widest = max(archives, key=lambda archive: archive.attrs.get("boundary_cells", 0)).attrs
+    if not (cells := int(widest.get("boundary_cells", 0))):
+        return {}
+    return {"boundary_cells": cells, "boundary_source": str(widest.get("boundary_source", "other data"))}
 
 
 def _members(supply: _Supply) -> list[object]:

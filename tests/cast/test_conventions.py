@@ -14,6 +14,7 @@ import sdecast
 from sdecast.commands import evaluate
 from sdecast.config.times import STANDARD
 from sdecast.data.axes import times_of
+from sdecast.data.conventions import as_data
 from sdecast.data.grid import Grid
 from sdecast.data.layout import Layout
 from sdecast.data.static import read_static, static_of
@@ -222,6 +223,13 @@ def test_data_with_a_lead_lie_at_their_valid_time(weather, tmp_path, says):
     }[says]
     np.testing.assert_array_equal(times_of(data, STANDARD), weather.time)
     np.testing.assert_array_equal(opened(data, tmp_path).time, weather.time)
+
+
+@pytest.mark.parametrize("start", [0, [0]])
+def test_one_forecast_is_data_along_its_valid_times(weather, start):
+    leads = ("step", 6 * np.arange(40), {"units": "hours"})
+    forecast = weather.rename(time="step").assign_coords(step=leads).expand_dims(time=weather.time[:1])
+    xr.testing.assert_equal(as_data(forecast.isel(time=start)), weather)
 
 
 def copernicus(weather):

@@ -9,6 +9,7 @@ import pytest
 import scoringrules
 import xarray as xr
 from matplotlib.figure import Figure
+from scipy import stats
 from scipy.spatial import distance
 
 import sdecast
@@ -235,6 +236,16 @@ def test_a_bad_region_or_threshold_is_refused(settings, message):
 def test_a_model_is_scored_on_the_variables_asked_for(model, weather):
     whole, part = (sdecast.score(model, weather, "6h", members=2, variables=names) for names in (None, ["temperature"]))
     xr.testing.assert_equal(part, whole.sel(channel=["t850"], field=["t850"]))
+
+
+def test_a_models_own_climate_gives_an_event_the_chance_of_its_normal_distribution(model, weather):
+    last = weather.isel(time=[-2, -1])
+    scores = sdecast.score(model, last, members=2, below={"t850": 270})
+    mean, std = (each[1].numpy() for each in model.climate())
+    errors = stats.norm.cdf(270, mean, std) - (last.t850[1] < 270)
+    assert scores.brier.sel(forecast="climatology").item() == pytest.approx(
+        np.average(errors.values.ravel() ** 2, weights=weights_of(errors)), rel=1e-4
+    )
 
 
 def test_the_report_of_a_masked_region_shows_its_events_and_its_coast():
