@@ -68,6 +68,8 @@ def read_times(ts: Times) -> tuple[np.ndarray, float]:
     times = times.astype(np.float64, copy=False)
     if times.ndim not in (1, 2) or not len(times):
         raise ValueError(f"ts must have shape (T,) or (T, members), with T > 0, but it has shape {times.shape}.")
+    if times.ndim == 1 and math.isfinite(times[-1] - times[0]) and (times[1:] > times[:-1]).all():
+        return times, max(precision, 2.0**-52)  # the usual case, in one pass
     if not np.isfinite(times).all():
         at = np.argwhere(~np.isfinite(times))[0]
         raise ValueError(f"ts must be finite, but ts{at.tolist()} is {times[tuple(at)]}.")

@@ -19,7 +19,7 @@ from .integrate.tier import Tier
 from .noise.seeds import Seed
 from .tiers.choice import Explanation, choose, parameters_of
 from .tiers.prepared import Memory
-from .tracing.purity import same_values
+from .tracing.states import same_values
 
 _SAVE_CHUNK = 1 << 22
 """State numbers held at a time while `save` reduces them."""

@@ -1,6 +1,8 @@
 """The layering, the docs' code and the examples."""
 
 import ast
+import collections
+import graphlib
 import re
 import runpy
 from pathlib import Path
@@ -8,26 +10,58 @@ from pathlib import Path
 import pytest
 
 import sdecast
+import sdekernels
 import sdesolve
 
 ROOT = Path(__file__).parents[1]
+SOURCES = {"sdekernels": ROOT / "kernels/sdekernels", "sdesolve": ROOT / "sdesolve", "sdecast": ROOT / "sdecast"}
+MODULES = {
+    ".".join([package, *file.relative_to(folder).with_suffix("").parts]): file
+    for package, folder in SOURCES.items()
+    for file in folder.rglob("*.py")
+}
 
 
-def imports(folder):
-    for file in (ROOT / folder).rglob("*.py"):
-        for node in ast.walk(ast.parse(file.read_text())):
-            if isinstance(node, ast.Import):
-                yield from (alias.name for alias in node.names)
-            elif isinstance(node, ast.ImportFrom) and not node.level:
-                yield from (f"{node.module}.{alias.name}" for alias in node.names)
+def imported_names(module):
+    """All that a module imports, wherever it does so, by absolute name."""
+    for node in ast.walk(ast.parse(MODULES[module].read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            base = module.split(".")[: -node.level] if node.level else []
+            yield from (".".join([*base, *filter(None, [node.module]), alias.name]) for alias in node.names)
 
 
-def test_imports_point_one_way():
-    assert not [name for name in imports("kernels") if name.startswith(("sdesolve", "sdecast"))]
-    assert not [name for name in imports("sdesolve") if name.startswith("sdecast")]
+def imported_modules(module):
+    for name in imported_names(module):
+        parent = name.rpartition(".")[0]
+        found = [x for x in (name, f"{name}.__init__", parent, f"{parent}.__init__") if x in MODULES]
+        yield from found[:1]
+
+
+def names_from(package, other):
+    modules = [module for module in MODULES if module.startswith(f"{package}.")]
+    return {name for module in modules for name in imported_names(module) if name.partition(".")[0] == other}
+
+
+def test_packages_import_one_way_and_only_public_names():
+    assert not names_from("sdekernels", "sdesolve") | names_from("sdekernels", "sdecast")
+    assert not names_from("sdesolve", "sdecast") | names_from("sdecast", "sdekernels")
+    assert names_from("sdesolve", "sdekernels") <= {"sdekernels", *(f"sdekernels.{x}" for x in sdekernels.__all__)}
     public = {"sdesolve", *(f"sdesolve.{name}" for name in sdesolve.__all__)}
     public |= {f"sdesolve.matching.{name}" for name in sdesolve.matching.__all__}
-    assert {name for name in imports("sdecast") if name.startswith(("sdesolve", "sdekernels"))} <= public
+    assert names_from("sdecast", "sdesolve") <= public
+
+
+@pytest.mark.parametrize("depth", [2, None], ids=["folders", "modules"])
+def test_there_is_no_cycle_of_imports(depth):
+    graph = collections.defaultdict(set)
+    for module in MODULES:
+        for other in imported_modules(module):
+            source, target = (".".join(name.split(".")[:depth]) for name in (module, other))
+            graph[source] |= {target} - {source}
+    assert len(graph) > 20
+    graphlib.TopologicalSorter(graph).prepare()
 
 
 @pytest.mark.parametrize("page", ["README.md", "docs/solving.md"])

@@ -18,7 +18,8 @@ from torch.autograd.graph import saved_tensors_hooks
 from sdekernels import agree
 
 from ..checks import transformed
-from ..tracing.purity import Snapshot, same_values
+from ..tracing.purity import Snapshot
+from ..tracing.states import same_values
 
 _ADVICE = "Leave its tensors alone until the backward pass, or use sdeint, which keeps the whole graph."
 

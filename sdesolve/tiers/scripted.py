@@ -22,7 +22,7 @@ from ..integrate.sources import Counter, Source
 from ..integrate.tier import Outputs, State, Tier
 from ..noise.interval import BrownianInterval
 from ..schemes.equation import Step
-from ..tracing.purity import same_values
+from ..tracing.states import same_values
 from .capture import Tensors, Unreplayable, frozen_state, report
 from .cuda_graph import allows_graphs
 from .player import MOST_BYTES, Played, Rows, player_for

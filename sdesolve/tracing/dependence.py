@@ -10,12 +10,10 @@ import torch
 from sdekernels import reads
 
 from .graphs import graphs_of
+from .rules import RULES
 from .symbols import Unfusable
 from .tape import Recording, Tape, used_values
 
-_POINTWISE_SPELLINGS = {"radd", "rsub", "rmul", "rdiv", "rtruediv", "truediv", "rpow", "if", "where", "invert"}
-_POINTWISE_SPELLINGS |= {"and", "or", "to", "type_as", "float", "double", "contiguous", "detach", "logsigmoid"}
-_POINTWISE_SPELLINGS |= {"softplus", "softsign", "gelu", "elu", "leaky_relu", "mish", "expand", "expand_as"}
 _RESHAPES = {"view", "view_as", "reshape", "reshape_as", "flatten", "unflatten", "squeeze", "unsqueeze"}
 _LEAVE_AUTOGRAD = {"numpy", "array", "tolist", "item", "detach", "data"}
 
@@ -30,11 +28,13 @@ class Dependence(enum.StrEnum):
 
 @functools.cache
 def _is_pointwise(name: str) -> bool:
+    """By its rule, or else by torch's own word."""
+    if name in RULES:
+        return RULES[name].pointwise or name in ("expand", "expand_as")
     packet = getattr(torch.ops.aten, name, None) if name.isidentifier() else None
-    if name in _POINTWISE_SPELLINGS or not isinstance(packet, torch._ops.OpOverloadPacket):
-        return name in _POINTWISE_SPELLINGS
-    tagged = [torch.Tag.pointwise in getattr(packet, overload).tags for overload in packet.overloads()]
-    return any(tagged) and name not in ("max", "min")  # which also reduce
+    if not isinstance(packet, torch._ops.OpOverloadPacket):
+        return False
+    return any(torch.Tag.pointwise in getattr(packet, overload).tags for overload in packet.overloads())
 
 
 @functools.lru_cache(256)

@@ -24,7 +24,7 @@ _MOST_OBJECTS = 1000
 _INERT_BUILTINS = {"abs", "all", "any", "bool", "dict", "enumerate", "float", "int", "isinstance", "len", "list", "map"}
 _INERT_BUILTINS |= {"max", "min", "pow", "range", "reversed", "round", "slice", "sum", "super", "tuple", "zip"}
 _INERT_MODULES = {"math", "numpy", "torch", "torch.autograd", "torch.func", "torch.linalg", "torch.special"}
-_INERT_MODULES |= {"torch.nn", "torch.nn.functional"}
+_INERT_MODULES |= {"torch.functional", "torch.nn", "torch.nn.functional"}
 _INERT_HOMES = {"math", "torch", "torch.autograd", "torch.autograd.grad_mode", "torch._functorch.apis"}
 _INERT_HOMES |= {"torch._C._nn", "torch._C._linalg", "torch._C._special", "torch.functional", "torch.nn.functional"}
 _SETTINGS = "get_", "set_", "is_", "are_", "initial_"
@@ -65,6 +65,10 @@ def _read_layer(x: nn.Module) -> list[Any]:
 
 def _read_tensor(x: Tensor) -> list[Any]:
     return [x.shape, x.dtype, x.device, x.requires_grad, *x.stride()]
+
+
+def _read_array(x: np.ndarray) -> list[Any]:
+    return [x.dtype.str, x.tobytes() if x.size <= _MOST_OBJECTS else None, *x.shape]
 
 
 def _read_class(cls: type) -> list[Any]:
@@ -141,6 +145,8 @@ class Guard:
             return list
         if cls is dict:
             return _read_items
+        if cls is np.ndarray:
+            return _read_array if x.size <= _MOST_OBJECTS and x.dtype.kind in "biuf" else None
         if cls in _HOLDERS:
             return _read_holder
         if cls in (Tensor, nn.Parameter):

@@ -7,20 +7,29 @@ side effect. Written back, it undoes the call, or lets the call be made again as
 from __future__ import annotations
 
 import contextlib
-import operator
-import pickle
-import random
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+import gc
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
+from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from .reach import ATOMS, LASTING, MAX_OBJECTS, OPAQUE, Names, Reach, slots_of
-
-MAX_BYTES = 1 << 24
-"""The contents of a larger array are not copied."""
+from .reach import LASTING, MAX_OBJECTS, OPAQUE, Reach
+from .states import (
+    ABSENT,
+    CONTENTS,
+    GENERATOR,
+    HOLDERS,
+    KINDS,
+    TENSOR,
+    Kind,
+    Saved,
+    identical,
+    interchangeable,
+    same_values,
+    saved_items,
+)
 
 _LARGEST_BUFFER = 1 << 14
 """A tensor with more elements is taken for data, which a function announces before it writes to them."""
@@ -28,189 +37,8 @@ _LARGEST_BUFFER = 1 << 14
 _GLANCE = 1000
 """Objects that are looked at when code that has been looked at in full is called again."""
 
-_ABSENT = object()
 _familiar: set[tuple] = set()
 """The nearest code of each function that a full look has found pure."""
-
-
-def _identical(now: Sequence[Any], before: Sequence[Any]) -> bool:
-    if len(now) != len(before):
-        return False
-    return all(map(operator.is_, now, before)) or all(map(_interchangeable, now, before))
-
-
-def _interchangeable(a: Any, b: Any) -> bool:
-    return a is b or (type(a) is type(b) and type(a) in ATOMS and a == b)
-
-
-class _Kind(NamedTuple):
-    """How to read one kind of state, write it back, and compare two readings."""
-
-    read: Callable[[Any], Any]
-    write: Callable[[Any, Any], object]
-    same: Callable[[Any, Any], bool] = _identical
-
-
-def _read_mapping(x: Any) -> list[Any]:
-    return [*x, *x.values()] if x else []
-
-
-def _saved_items(saved: list[Any]) -> dict[Any, Any]:
-    half = len(saved) // 2
-    return dict(zip(saved[:half], saved[half:], strict=True))
-
-
-def _write_mapping(x: Any, saved: list[Any]) -> None:
-    x.clear()
-    for key, value in _saved_items(saved).items():
-        x[key] = value
-
-
-def _write_sequence(x: Any, saved: list[Any]) -> None:
-    while x:
-        x.pop()
-    x.extend(saved)
-
-
-def _write_set(x: set, saved: frozenset) -> None:
-    x.clear()
-    x.update(saved)
-
-
-def _read_cell(cell: Any) -> list[Any]:
-    try:
-        return [cell.cell_contents]
-    except ValueError:  # not yet filled
-        return []
-
-
-def _write_cell(cell: Any, saved: list[Any]) -> None:
-    if saved:
-        cell.cell_contents = saved[0]
-    else:
-        del cell.cell_contents
-
-
-def _read_names(x: Names) -> list[Any]:
-    return _read_mapping({name: x.scope[name] for name in x.names if name in x.scope})
-
-
-def _write_names(x: Names, saved: list[Any]) -> None:
-    items = _saved_items(saved)
-    for name in x.scope.keys() & x.names - items.keys():
-        del x.scope[name]
-    x.scope.update(items)
-
-
-def _write_class(cls: type, saved: list[Any]) -> None:
-    items = _saved_items(saved)
-    for name in vars(cls).keys() - items.keys():
-        delattr(cls, name)
-    for name, value in items.items():
-        if vars(cls).get(name, _ABSENT) is not value:
-            setattr(cls, name, value)
-
-
-def _read_slots(x: Any) -> list[Any]:
-    return [getattr(x, name, _ABSENT) for name in slots_of(x)]
-
-
-def _write_slots(x: Any, saved: list[Any]) -> None:
-    for name, value in zip(slots_of(x), saved, strict=True):
-        if value is not _ABSENT:
-            object.__setattr__(x, name, value)
-        elif hasattr(x, name):
-            object.__delattr__(x, name)
-
-
-def _read_array(x: np.ndarray) -> bytes | None:
-    return np.asarray(x).tobytes() if x.nbytes <= MAX_BYTES else None
-
-
-def _write_array(x: np.ndarray, saved: bytes) -> None:
-    if x.flags.writeable:
-        np.asarray(x)[...] = np.frombuffer(saved, x.dtype).reshape(x.shape)
-
-
-def _write_objects(x: np.ndarray, saved: list[Any]) -> None:
-    for n, item in enumerate(saved):
-        x.flat[n] = item
-
-
-def _read_generator(x: Any) -> Any:
-    if isinstance(x, torch.Generator):
-        return x.get_state().numpy().tobytes()
-    if isinstance(x, random.Random):
-        return x.getstate()
-    return pickle.dumps(x.get_state(legacy=False) if isinstance(x, np.random.RandomState) else x.state)
-
-
-def _write_generator(x: Any, saved: Any) -> None:
-    if isinstance(x, torch.Generator):
-        x.set_state(torch.frombuffer(bytearray(saved), dtype=torch.uint8))
-    elif isinstance(x, random.Random):
-        x.setstate(saved)
-    elif isinstance(x, np.random.RandomState):
-        x.set_state(pickle.loads(saved))
-    else:
-        x.state = pickle.loads(saved)
-
-
-def _read_tensor(x: Tensor) -> tuple:
-    """What shows that a tensor was written to, without looking at its contents."""
-    try:
-        return x.data_ptr(), x.shape, x.requires_grad, 0 if x.is_inference() else x._version
-    except RuntimeError:  # it has no memory of its own: it is sparse, or wrapped by torch.func
-        return ()
-
-
-def same_values(a: Tensor, b: Tensor) -> bool:
-    """Equal, with NaN in the same places."""
-    if a.shape != b.shape or a.dtype != b.dtype:
-        return False
-    return a is b or torch.equal(a, b) or torch.allclose(a, b, rtol=0, atol=0, equal_nan=True)
-
-
-def _write_contents(x: Tensor, saved: tuple[Tensor, Tensor]) -> None:
-    memory, values = saved
-    x.data = memory
-    memory.copy_(values)
-
-
-def _same_contents(now: tuple[Tensor, Tensor], before: tuple[Tensor, Tensor]) -> bool:
-    """Looking at a device's memory would wait for it, so there only a tensor's version shows a change."""
-    return not now[0].is_cpu or same_values(now[1], before[1])
-
-
-_TENSOR = _Kind(_read_tensor, lambda x, saved: None, operator.eq)
-_CONTENTS = _Kind(lambda x: (x.data, x.data.clone()), _write_contents, _same_contents)
-_GENERATOR = _Kind(_read_generator, _write_generator, operator.eq)
-_KINDS = {
-    "mapping": _Kind(_read_mapping, _write_mapping),
-    "sequence": _Kind(list, _write_sequence),
-    "set": _Kind(frozenset, _write_set, operator.eq),
-    "cell": _Kind(_read_cell, _write_cell),
-    "names": _Kind(_read_names, _write_names),
-    "class": _Kind(lambda cls: _read_mapping(vars(cls)), _write_class),
-    "slots": _Kind(_read_slots, _write_slots),
-    "array": _Kind(_read_array, _write_array, operator.eq),
-    "object array": _Kind(lambda x: x.ravel().tolist(), _write_objects),
-    "generator": _GENERATOR,
-    "tensor": _TENSOR,
-}
-
-
-class _Saved(NamedTuple):
-    kind: _Kind
-    objects: Sequence[Any]
-    states: list[Any]
-
-    def changed(self) -> list[tuple[Any, Any]]:
-        """The objects that differ from their saved states, with those states."""
-        same = list(map(self.kind.same, map(self.kind.read, self.objects), self.states))
-        if all(same):
-            return []
-        return [(x, state) for x, state, kept in zip(self.objects, self.states, same, strict=True) if not kept]
 
 
 class Snapshot:
@@ -222,7 +50,7 @@ class Snapshot:
 
     def __init__(self, roots: Iterable[Any], glance: bool = False) -> None:
         self._reach = Reach(roots)
-        self._kept: dict[int, _Saved] = {}
+        self._kept: dict[int, Saved] = {}
         self._sums: list[Tensor] = []
         self._code: tuple = ()
         self.whole = self._reach.walk(_GLANCE, thorough=False)
@@ -243,11 +71,18 @@ class Snapshot:
     def _save(self) -> None:
         found = self._reach.found
         self._saved = [
-            _Saved(kind, objects, list(map(kind.read, objects)))
-            for name, kind in _KINDS.items()
+            Saved(kind, objects, list(map(kind.read, objects)))
+            for name, kind in KINDS.items()
             if (objects := found.get(name))
         ]
+        self._holders = [*found.get("mapping", ()), *found.get("cell", ())]
+        self._holders += gc.get_referents(*map(vars, found.get("class", ())))  # each class's own dictionary
+        self._held = self._read_holders()
         self._empty_memos = [memo for memo in found.get("memo", ()) if not memo.cache_info().currsize]
+
+    def _read_holders(self) -> list[Any]:
+        """All that dictionaries, cells and classes hold, without a step of Python for each."""
+        return [*gc.get_referents(*self._holders), *chain.from_iterable(self._reach.found.get("mapping", ()))]
 
     def found_pure(self) -> None:
         """Let later snapshots of the same code glance."""
@@ -284,8 +119,8 @@ class Snapshot:
     def keep_contents(self, x: Tensor) -> None:
         """Save the values of a tensor that may be about to change."""
         overlapping = x.layout != torch.strided or (0 in x.stride() and x.numel() > 1)
-        if id(x) not in self._kept and not overlapping and _read_tensor(x):
-            self._kept[id(x)] = _Saved(_CONTENTS, [x], [_CONTENTS.read(x)])
+        if id(x) not in self._kept and not overlapping and TENSOR.read(x):
+            self._kept[id(x)] = Saved(CONTENTS, [x], [CONTENTS.read(x)])
 
     def keep_generators(self, device: torch.device) -> None:
         """Save torch's global generators, for the CPU and for a device."""
@@ -294,7 +129,7 @@ class Snapshot:
             generators.append(torch.cuda.default_generators[device.index])
         for generator in generators:
             if id(generator) not in self._kept:
-                self._kept[id(generator)] = _Saved(_GENERATOR, [generator], [_read_generator(generator)])
+                self._kept[id(generator)] = Saved(GENERATOR, [generator], [GENERATOR.read(generator)])
 
     def keep_torch_state(self, device: torch.device) -> None:
         """Save what torch operations may change without a word: its generators, and buffers such as running means."""
@@ -308,11 +143,14 @@ class Snapshot:
 
     def change(self) -> str | None:
         """One thing that differs from when it was saved, in words that complete "because ..."."""
+        holders_alike = identical(self._read_holders(), self._held)
         for saved in (*self._kept.values(), *self._saved):
+            if holders_alike and saved.kind in HOLDERS:
+                continue
             for x, state in saved.changed():
-                if saved.kind is _GENERATOR:
+                if saved.kind is GENERATOR:
                     return "it draws random numbers"
-                if saved.kind in (_TENSOR, _CONTENTS):
+                if saved.kind in (TENSOR, CONTENTS):
                     return f"it changes {self._name_of(x)} in place"
                 return f"it changes {self._changed_name(saved.kind, x, state)} each time it is called"
         return None
@@ -326,7 +164,7 @@ class Snapshot:
 
     def stale_tensors(self) -> bool:
         """Whether a tensor has been written to, and cannot be restored."""
-        changed = [x for saved in self._saved if saved.kind is _TENSOR for x, _ in saved.changed()]
+        changed = [x for saved in self._saved if saved.kind is TENSOR for x, _ in saved.changed()]
         if any(id(x) not in self._kept for x in changed):
             return True
         return not all(map(same_values, self._sums, self._parameter_sums()))
@@ -335,10 +173,10 @@ class Snapshot:
         """Write back all that has changed. Returns whether this wrote to the memory of a tensor or an array."""
         overwritten = False
         for saved in (*reversed(self._kept.values()), *self._saved):
-            unseen = saved.kind is _CONTENTS and not saved.objects[0].is_cpu
+            unseen = saved.kind is CONTENTS and not saved.objects[0].is_cpu
             for x, state in zip(saved.objects, saved.states, strict=True) if unseen else saved.changed():
                 saved.kind.write(x, state)
-                overwritten |= saved.kind in (_CONTENTS, _KINDS["array"])
+                overwritten |= saved.kind in (CONTENTS, KINDS["array"])
         return overwritten
 
     def undo(self) -> None:
@@ -350,10 +188,10 @@ class Snapshot:
     @contextlib.contextmanager
     def reinstated(self) -> Iterator[bool]:
         """Go back to the saved state for a while, and then return to the present one. Gives what `restore` does."""
-        every = [saved for saved in (*self._kept.values(), *self._saved) if saved.kind is not _TENSOR]
+        every = [saved for saved in (*self._kept.values(), *self._saved) if saved.kind is not TENSOR]
         present = Snapshot(())
-        present._saved = [_Saved(kind, objects, list(map(kind.read, objects))) for kind, objects, _ in every]
-        present._kept = {n: saved for n, saved in enumerate(present._saved) if saved.kind is _CONTENTS}
+        present._saved = [Saved(kind, objects, list(map(kind.read, objects))) for kind, objects, _ in every]
+        present._kept = {n: saved for n, saved in enumerate(present._saved) if saved.kind is CONTENTS}
         try:
             yield self.restore()
         finally:
@@ -365,11 +203,11 @@ class Snapshot:
             self.complete()
         return self._reach.fingerprint()
 
-    def _changed_name(self, kind: _Kind, x: Any, state: Any) -> str:
-        if kind in (_KINDS["mapping"], _KINDS["names"], _KINDS["class"]):
-            before, now = _saved_items(state), _saved_items(kind.read(x))
+    def _changed_name(self, kind: Kind, x: Any, state: Any) -> str:
+        if kind in (KINDS["mapping"], KINDS["names"], KINDS["class"]):
+            before, now = saved_items(state), saved_items(kind.read(x))
             for key in (*now, *before):
-                if isinstance(key, str) and not _interchangeable(now.get(key, _ABSENT), before.get(key, _ABSENT)):
+                if isinstance(key, str) and not interchangeable(now.get(key, ABSENT), before.get(key, ABSENT)):
                     return repr(key)
         return self._name_of(x)
 
@@ -379,7 +217,9 @@ class Snapshot:
         scopes = [*found.get("mapping", ()), *(names.scope for names in found.get("names", ()))]
         for function in found.get("function", ()):
             cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
-            scopes.append({name: cell if cell is x else next(iter(_read_cell(cell)), None) for name, cell in cells})
+            scopes.append(
+                {name: cell if cell is x else next(iter(KINDS["cell"].read(cell)), None) for name, cell in cells}
+            )
         for scope in scopes:
             for name, value in list(scope.items()):
                 if value is x and isinstance(name, str):

@@ -20,9 +20,10 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from . import wrappers
-from .purity import MAX_BYTES, Snapshot
+from .purity import Snapshot
 from .reach import ATOMS, in_library
 from .rules import RULES
+from .states import MAX_BYTES
 from .tape import UNTAPED, Call, Operation, Recording, Ref, interned_tape
 
 METADATA = {"shape", "size", "dim", "ndim", "ndimension", "numel", "nelement", "len", "dtype", "device", "layout"}
@@ -75,6 +76,11 @@ def _may_draw(name: str) -> bool:
 @functools.cache
 def _value(number: int) -> Ref:
     return Ref("value", number)
+
+
+@functools.cache
+def _number(number: int) -> Ref:
+    return Ref("number", number)
 
 
 def storage_of(x: Tensor) -> int:
@@ -135,7 +141,11 @@ class Recorder(TorchFunctionMode):
         """Whether any of these is traced. Notes the tensors that come from outside."""
         traced = False
         for x in items:
-            if isinstance(x, Tensor):
+            if type(x) in ATOMS:
+                continue
+            if id(x) in self._values and not (self._stale or self._behind):
+                traced = True
+            elif isinstance(x, Tensor):
                 if id(x) in self._stale:
                     self._refuse("it reads a tensor whose memory it has since written to through detach() or .data")
                 if id(x) in self._behind:
@@ -175,6 +185,9 @@ class Recorder(TorchFunctionMode):
 
     def encode(self, x: Any, numbers: tuple[type, ...]) -> Any:
         """An argument as the tape holds it. Numbers of these types become run-time inputs."""
+        if type(x) is float and numbers:
+            self.numbers.append(x)
+            return _number(len(self.numbers) - 1)
         if isinstance(x, Tensor):
             self._scan([x])
             return self._values.get(id(x)) or self._tensor_refs.get(id(x)) or self._new_constant(x)
@@ -182,7 +195,7 @@ class Recorder(TorchFunctionMode):
             return tuple([self.encode(item, numbers) for item in x])
         if isinstance(x, numbers) and type(x) is not bool:
             self.numbers.append(float(x))
-            return Ref("number", len(self.numbers) - 1)
+            return _number(len(self.numbers) - 1)
         if isinstance(x, _LITERALS):
             return x
         self._refuse(f"it passes a {type(x).__name__} to an operation on t or y; use tensors and numbers")
@@ -279,10 +292,12 @@ class Recorder(TorchFunctionMode):
         described = []
         for x in result if isinstance(result, _SEQUENCES) else (result,):
             if isinstance(x, Tensor):
-                described.append((torch.Size([-1]) if id(x) in self._selected else x.shape, x.dtype))
-                self._made[id(x)], self._values[id(x)] = x, _value(self._count)
+                key = id(x)
+                described.append((torch.Size([-1]) if key in self._selected else x.shape, x.dtype))
+                self._made[key], self._values[key] = x, _value(self._count)
                 self._count += 1
-                self._note_wrapped(x, name)
+                if wrappers.is_wrapped(x):
+                    self._note_wrapped(x, name)
         outcome = result if type(result) is bool else None
         self.calls.append(Call(name, *encoded, tuple(described), func, outcome, detached))
         if self.locate:
@@ -347,7 +362,8 @@ class Recorder(TorchFunctionMode):
             return self._untaped(func, args, kwargs, args[0])
         inputs = args[1:] if name in _FACTORIES else args[:1] if name in ("to", "type_as") else args
         traced = self._scan((*inputs, *kwargs.values()) if kwargs else inputs)
-        self._prepare_side_effects(name, args, kwargs)
+        if kwargs or _may_draw(name) or name in _SILENT_WRITERS:
+            self._prepare_side_effects(name, args, kwargs)
         writes = writes or kwargs.get("inplace", False)
         target = args[0] if args else next(iter(kwargs.values()), None)
         if not traced:

@@ -12,8 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .purity import Snapshot, same_values
+from .purity import Snapshot
 from .record import record
+from .states import same_values
 from .symbols import Unfusable
 from .tape import Recording, Tape
 

@@ -7,6 +7,8 @@ from collections.abc import Iterable
 from torch import Tensor
 from torch._C import _functorch
 
+is_wrapped = _functorch.is_functorch_wrapped_tensor
+
 
 def current_level() -> int:
     """How many transforms are active."""
@@ -24,7 +26,7 @@ def mapped_axis(x: Tensor) -> int | None:
 
 
 def innermost(x: Tensor) -> Tensor:
-    while _functorch.is_functorch_wrapped_tensor(x):
+    while is_wrapped(x):
         x = _functorch.get_unwrapped(x)
     return x
 

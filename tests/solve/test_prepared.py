@@ -110,10 +110,11 @@ def test_any_change_between_repeats_takes_effect(change, problems, monkeypatch):
         assert_as_in_torch(lambda: sdeint(sde, Y0, [0, 0.3], seed=1, **OPTIONS), sde)
 
 
-def test_state_that_no_guard_sees_is_recorded_each_time(monkeypatch):
-    array, names = np.ones(1), {"rate": "GAIN"}
+def test_a_change_to_an_array_a_library_or_the_environment_takes_effect(monkeypatch):
+    array, long, names = np.ones(1), np.ones(10_000), {"rate": "GAIN"}
     drifts = [
         (lambda t, y: -y * float(array[0]), lambda: array.fill(2)),
+        (lambda t, y: -y * float(long[0]), lambda: long.fill(2)),
         (lambda t, y: -y * float(os.environ.get("RATE", "1")), lambda: monkeypatch.setenv("RATE", "2")),
         (lambda t, y: -y * globals()[names["rate"]], lambda: monkeypatch.setitem(globals(), "GAIN", 2.0)),
         (lambda t, y: -y * math.e, lambda: monkeypatch.setattr(math, "e", 3.0)),
