@@ -45,9 +45,9 @@ def plainly(dynamics):
 
 
 @torch.no_grad()
-def euler(dynamics, z, clock, steps, dt):
+def euler(dynamics, z, context, steps, dt):
     with plainly(dynamics):
-        sde = dynamics.sde(clock)
+        sde = dynamics.sde(context)
         correlate = sde.noise_operator or (lambda noise: noise)
         for t in dt * torch.arange(steps, device=z.device):
             z = z + sde.f(t, z) * dt + sde.g(t, z) * correlate(torch.randn_like(z)) * dt**0.5

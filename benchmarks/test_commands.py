@@ -34,8 +34,8 @@ def folder(tmp_path_factory):
 def test_help(benchmark, report, name):
     line = [sys.executable, "-m", "sdecast", *name.split(), "--help"]
     benchmark.pedantic(subprocess.run, [line], {"check": True, "capture_output": True}, rounds=3)
-    report(f"{(seconds := benchmark.stats.stats.min):7.2f} s")
-    assert seconds < 1
+    seconds = benchmark.stats.stats.min
+    report(f"{seconds:7.2f} s", met=seconds < 1)
 
 
 def test_start_up(benchmark, report, folder):
@@ -51,6 +51,8 @@ def test_growth(benchmark, report, folder, name):
     results = benchmark.pedantic(in_new_process, [weather_jobs.measure, name, folder], rounds=1)
     (first, usual_peak), (usual, _), (large, large_peak) = results
     benchmark.extra_info.update(first_call=first, seconds=[usual, large], megabytes=[usual_peak, large_peak])
-    report(f"{usual:7.2f} s {usual_peak:5.0f} MB | tenfold {large:6.2f} s {large_peak:5.0f} MB | first {first:5.2f} s")
-    assert large <= LINEAR * max(usual, 0.02)
-    assert large_peak <= (1.2 * usual_peak if name in STREAMED else usual_peak + 3 * LARGEST_DATA)
+    most_memory = 1.2 * usual_peak if name in STREAMED else usual_peak + 3 * LARGEST_DATA
+    report(
+        f"{usual:7.2f} s {usual_peak:5.0f} MB | tenfold {large:6.2f} s {large_peak:5.0f} MB | first {first:5.2f} s",
+        met=large <= LINEAR * max(usual, 0.02) and large_peak <= most_memory,
+    )

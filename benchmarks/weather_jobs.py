@@ -29,6 +29,26 @@ def waves(count, names=("z500", "t850")):
     )
 
 
+def untrained(device, members, variables, preset=None):
+    """A model of `waves` with random weights and two static fields, and some states with their context."""
+    import torch  # `prepare` is measured without it.
+
+    from sdecast.config.presets import configure
+    from sdecast.data.layout import Layout
+    from sdecast.data.series import Split
+    from sdecast.nets.blueprint import Blueprint, chosen_for
+    from sdecast.nets.build import build
+
+    data = waves(2, variables)
+    layout, interval = Layout.of(data), np.timedelta64(1, "h")
+    config = chosen_for(configure(preset=preset), layout)
+    dynamics = build(Blueprint(config, layout, Split(*data.time.values), interval, 1.0, ("hills", "land"))).to(device)
+    torch.manual_seed(0)
+    for network in dynamics.network, dynamics.posterior:
+        torch.nn.init.normal_(network.unet.head.weight, std=0.01)
+    return dynamics, *dynamics.started(torch.randn(members, *layout.shape), data.time.values[:1].repeat(members))
+
+
 def command(line):
     from sdecast.__main__ import main  # The GPU rows need no command-line library.
 

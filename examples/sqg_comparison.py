@@ -48,7 +48,8 @@ def trained(name, options):
     _, hours, settings = MODELS[name]
     if settings is None:
         model = trained("paper", options)
-        model.config = model.dynamics.config = replace(model.config, deterministic=True)
+        without_noise = replace(model.config, deterministic=True)
+        model.dynamics.blueprint = replace(model.dynamics.blueprint, config=without_noise)
         return model
     if not ((folder := options.out / name) / "model.json").exists():
         data = sdecast.open_data(simulated("training", options.out), every=f"{hours}h")

@@ -12,3 +12,7 @@ class Stepping:
 
     method: str
     hours: float
+
+    def evaluations(self, lead_hours: float) -> float:
+        """How often one member's forecast to this lead calls the drift."""
+        return EVALUATIONS[self.method] * lead_hours / self.hours

@@ -89,6 +89,7 @@ def stream_ensembles(
     dynamics: Forecaster, starts: Sequence[Start], leads: np.ndarray, members: int, seed: int, stepping: Stepping
 ) -> Iterator[Tensor]:
     """The whole ensembles at one lead after another: (start, member, channel, y, x), as `stream_batch` gives them."""
+    dynamics.compiler.expect_forecast(len(starts) * members * stepping.evaluations(leads[-1] / HOUR))
     streams = []
     for some, numbers in Tiling.of((len(starts), members), batch_size(dynamics.device, dynamics.layout.shape)):
         batch = list(itertools.product(starts[some], indices(numbers)))

@@ -16,7 +16,7 @@ from tqdm import tqdm
 
 from ..config.checks import check_count, check_seed
 from ..config.stepping import Stepping
-from ..config.times import Duration
+from ..config.times import HOUR, Duration
 from ..data.axes import times_of
 from ..data.conventions import as_data
 from ..data.names import named_levels
@@ -65,6 +65,7 @@ class Request:
         for name, data, supply in ("forcing", forcing, self.forcing), ("boundary", boundary, self.boundary):
             if data is not None and supply is None:
                 raise ValueError(f"A {name} was given, but this model was trained without one. Leave it out.")
+        dynamics.compiler.expect_forecast(math.prod(self.shape[:3]) * stepping.evaluations(self.leads[-1] / HOUR))
         self.points = None if places is None else Points(layout.grid, places, valid=layout.valid)
         self.state_shape = layout.shape if places is None else (len(layout.channels), len(places))
 

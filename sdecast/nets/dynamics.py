@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from operator import attrgetter
 
 import numpy as np
 import torch
@@ -12,7 +13,8 @@ from sdesolve import matching
 
 from ..config.stepping import EVALUATIONS, Stepping
 from .blueprint import Blueprint
-from .forecaster import Coefficient, Forecaster, as_lead, without_noise
+from .compiling import Coefficient
+from .forecaster import Forecaster, as_lead, without_noise
 from .given import Context
 from .mirror import Mirror
 from .modes import Modes
@@ -110,7 +112,9 @@ class Dynamics(Forecaster):
             return log_spread.exp() / root_hours
 
         additive = self.noise.kind != "state"
-        return sdesolve.SDE(self.drift(context), g, additive=additive, noise_operator=self.noise.operator())
+        h = self.compiler(self.drift(context))
+        diffusion = self.compiler(g) if additive else g  # Matching takes second derivatives of a g of the state.
+        return sdesolve.SDE(h, diffusion, additive=additive, noise_operator=self.noise.operator())
 
     def bridge(self, z0: Tensor, z1: Tensor, context: Context, sde: sdesolve.SDE) -> matching.Bridge:
         """The posterior between states one interval apart. Without a network, it is a Brownian bridge."""
@@ -156,7 +160,10 @@ class Dynamics(Forecaster):
         stepping: Stepping,
         tree: bool = False,
     ) -> Iterator[Tensor]:
-        sde = without_noise(self.drift(context)) if self.blueprint.config.deterministic else self.sde(context)
+        self.compiler.check(lambda: attrgetter("f", "g")(self.sde(context)), z, self.precision)
+        sde = self.sde(context)
+        if self.blueprint.config.deterministic:
+            sde = without_noise(sde.f)
         noise: dict = {"bm": self._tree(z, seeds)} if tree else {"seed": seeds}
         states = sdesolve.trajectory(
             sde, z, np.append(0.0, hours), dt=stepping.hours, method=stepping.method, on_nonfinite="ignore", **noise

@@ -11,7 +11,8 @@ import sdesolve
 
 from ..config.stepping import EVALUATIONS, Stepping
 from .blueprint import Blueprint
-from .forecaster import Coefficient, Forecaster, as_lead, without_noise
+from .compiling import Coefficient
+from .forecaster import Forecaster, as_lead, without_noise
 from .given import Context
 from .networks import Conditioned
 
@@ -52,7 +53,7 @@ class Flow(Forecaster):
             variance = (6 * (log_std / 3).tanh()).exp()
             return mean + (s * variance - (1 - s)) / (s * s * variance + (1 - s) ** 2) * (x - s * mean)
 
-        return velocity
+        return self.compiler(velocity)
 
     def solve(
         self,
@@ -69,6 +70,7 @@ class Flow(Forecaster):
                 f"This model is autoregressive with a step of {self.interval_hours:g}h, so it cannot forecast "
                 f"{odd[0]:g}h ahead. Ask for multiples of its step."
             )
+        self.compiler.check(lambda: [self.velocity(z, context)], z, self.precision)
         ds = min(1.0, stepping.hours / self.interval_hours)
         for count in range(int(counts[-1])):
             noise = sdesolve.wiener_paths([count, count + 1], z.shape, seeds, device=z.device)[1]

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
@@ -13,11 +13,10 @@ import sdesolve
 from ..config.stepping import Stepping
 from ..data.layout import Layout
 from .blueprint import Blueprint
+from .compiling import Coefficient, Compiler
 from .conditioning import Conditioning
 from .given import Context, Given
 from .normaliser import Normaliser
-
-Coefficient = Callable[[Tensor, Tensor], Tensor]
 
 _DISCRETE = "This model is autoregressive, so it has no {}. Train one with method sde."
 
@@ -46,6 +45,7 @@ class Forecaster(nn.Module, ABC):
         super().__init__()
         self.blueprint, self.precision = blueprint, "float32"
         self.interval_hours = blueprint.interval_hours
+        self.compiler = Compiler(blueprint)
         self.register_buffer("accurate_steps", torch.tensor(1))
         self.normaliser = Normaliser(blueprint.layout, blueprint.bounds)
         self.conditioning = Conditioning(blueprint)

@@ -43,8 +43,11 @@ class Budget:
         seconds = left * shares[0] / sum(shares)
         return max(seconds - validations * self.validation_seconds, seconds / 2)
 
-    def choose(self, overheads: dict[int, float], least_training: float) -> int:
-        """The most validation starts whose overhead, in seconds, leaves time to train. Refuse if none does."""
+    def choose(self, overheads: dict[int, float], growth: float, least_training: float) -> int:
+        """The most validation starts whose overhead in seconds, after its `growth`, leaves time to train.
+
+        If not even the fewest fit, refuse.
+        """
         fewest, left = min(overheads), max(0.0, self.seconds - self.elapsed())
         needed = overheads[fewest] + least_training
         if needed > left + self.slack:
@@ -53,5 +56,6 @@ class Budget:
                 f"{math.ceil((self.elapsed() + needed) / 60)} min here, and learning takes many times that. "
                 "Give more minutes or a number of steps, or coarsen the data with `sdecast prepare`."
             )
-        affordable = [starts for starts, cost in overheads.items() if cost <= max(OVERHEAD_SHARE * left, self.slack)]
+        most = max(OVERHEAD_SHARE * left, self.slack)
+        affordable = [starts for starts, cost in overheads.items() if growth * cost <= most]
         return max(affordable, default=fewest)

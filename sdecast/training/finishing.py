@@ -19,6 +19,7 @@ from .validation import STARTS, Validation
 
 LONG_HORIZON = 16  # intervals
 TUNING_COST, CALIBRATION_COST = 20, 7  # in validations of their own
+STEP_GROWTH = 2  # A trained drift needs more solver steps than the untrained one that is timed.
 LEAST_STEPS = 10  # One step costs about as much as forecasting one interval from each state of its batch.
 
 
@@ -81,4 +82,5 @@ def affordable_starts(model: Model, training: Period, period: Period, budget: Bu
     for starts in [config.validation_starts] if config.validation_starts else range(1, STARTS + 1):
         finishing = Finishing(model, training, period, starts)
         overheads[starts] = (1 + VALIDATIONS + finishing.cost()) * finishing.short.size() * unit
-    return ranks.on_first(lambda: budget.choose(overheads, LEAST_STEPS * config.batch_size * unit))
+    growth = STEP_GROWTH if config.steps_per_interval is None else 1
+    return ranks.on_first(lambda: budget.choose(overheads, growth, LEAST_STEPS * config.batch_size * unit))

@@ -72,6 +72,9 @@ class Trainer:
 
     def run(self, progress: bool) -> None:
         self.save()
+        self.dynamics.compiler.expect_training(self.model.config.minutes, sum(filter(None, self.at.totals)))
+        if self.dynamics.compiler.wanted:
+            self.validate(training_stepping(self.dynamics), leads=1)  # A solve checks the compiler.
         if self.budget.timed:
             self._timed_validation()
         while self.at.stage < len(self.stages):

@@ -27,9 +27,7 @@ class Batch:
     context: Context
     seeds: list[int]
     weights: Tensor
-
-    def generators(self) -> list[torch.Generator]:
-        return [torch.Generator(self.states.device).manual_seed(seed) for seed in self.seeds]
+    generators: list[torch.Generator] | None = None
 
 
 def matching_loss(dynamics: Dynamics, batch: Batch, stepping: Stepping) -> Tensor:
@@ -37,15 +35,14 @@ def matching_loss(dynamics: Dynamics, batch: Batch, stepping: Stepping) -> Tenso
     z0, z1 = batch.states.unbind(1)
     sde = dynamics.sde(batch.context)
     bridge = dynamics.bridge(z0, z1, batch.context, sde)
-    return matching.loss(sde, bridge, weights=batch.weights, generator=batch.generators()) / z0[0].numel()
+    return matching.loss(sde, bridge, weights=batch.weights, generator=batch.generators) / z0[0].numel()
 
 
 def crps_loss(dynamics: Dynamics, batch: Batch, stepping: Stepping) -> Tensor:
     """The fair CRPS of a forecast at each later state, over its lead in intervals, so that all leads count."""
     z0 = batch.states[:, 0].repeat(MEMBERS, 1, 1, 1)
-    truth = batch.states[:, 1:].transpose(0, 1)
     seeds = [seed + member for member in range(MEMBERS) for seed in batch.seeds]
-    ts = dynamics.interval_hours * np.arange(len(truth) + 1)
+    ts = dynamics.interval_hours * np.arange(batch.states.shape[1])
     cells = z0[:, 0].numel() * ts[-1] / stepping.hours * EVALUATIONS[stepping.method]
     kept = KEPT_CELLS if dynamics.network else 4 * KEPT_CELLS
     solve = sdesolve.sdeint if cells <= kept else sdesolve.sdeint_adjoint
@@ -53,7 +50,13 @@ def crps_loss(dynamics: Dynamics, batch: Batch, stepping: Stepping) -> Tensor:
     sde = dynamics.sde(context)
     zs = solve(sde, z0, ts, dt=stepping.hours, method=stepping.method, seed=seeds, on_nonfinite="ignore")
     settled = [dynamics.settled(z, context, t)[0] for t, z in zip(ts[1:].tolist(), zs[1:], strict=True)]
-    members = torch.stack(settled).unflatten(1, (MEMBERS, -1)).transpose(0, 1)
+    return crps_of(dynamics, batch, torch.stack(settled))
+
+
+def crps_of(dynamics: Dynamics, batch: Batch, settled: Tensor) -> Tensor:
+    """The part of `crps_loss` that follows the solve, for states shaped (lead, member * window, channel, y, x)."""
+    truth = batch.states[:, 1:].transpose(0, 1)
+    members = settled.unflatten(1, (MEMBERS, -1)).transpose(0, 1)
     censored = dynamics.normaliser.censored
     crps = (fair_crps(censored(members), censored(truth)) * batch.weights).mean((2, 3, 4))
     return (crps / torch.arange(1, len(crps) + 1, device=crps.device)[:, None]).mean(0)
@@ -61,7 +64,8 @@ def crps_loss(dynamics: Dynamics, batch: Batch, stepping: Stepping) -> Tensor:
 
 def flow_loss(flow: Flow, batch: Batch, stepping: Stepping) -> Tensor:
     """The squared error of the velocity, at one point on the line from a draw of noise to the true change."""
-    (z0, z1), generators = batch.states.unbind(1), batch.generators()
+    z0, z1 = batch.states.unbind(1)
+    generators = batch.generators or [None] * len(z0)
     s = torch.stack([torch.rand(1, 1, 1, generator=own, device=z0.device) for own in generators])
     noise = torch.stack([torch.randn(z0.shape[1:], generator=own, device=z0.device) for own in generators])
     change = z1 - z0

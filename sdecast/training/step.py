@@ -29,7 +29,8 @@ def batch_of(dynamics: Forecaster, sample: Sample, seeds: list[int], weights: Te
     """The sample on the model's device. Windows with an odd seed are seen in the mirror, if the model has one."""
     states, context = dynamics.started(sample.fields, sample.times, sample.given)
     flipped = torch.tensor([seed % 2 == 1 for seed in seeds], device=dynamics.device)
-    return Batch(states, replace(context, flipped=flipped), seeds, weights)
+    generators = [torch.Generator(dynamics.device).manual_seed(seed) for seed in seeds]
+    return Batch(states, replace(context, flipped=flipped), seeds, weights, generators)
 
 
 def find_gradient(dynamics: Forecaster, stage: Stage, batch: Batch | None, step: int) -> float:
