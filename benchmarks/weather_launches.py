@@ -3,8 +3,8 @@
     python -m benchmarks.weather_launches
 
 Eager torch launches one kernel for each operation that is no view. For torch.compile, the count is that of the nodes
-which Inductor's scheduler leaves after fusing by its rules for Triton; no code is generated. Bytes are those of each launch's inputs
-and outputs. These are counts, and no timings.
+which Inductor's scheduler leaves after fusing by its rules for Triton; no code is generated. Bytes are those of each
+launch's inputs and outputs. These are counts, and no timings.
 """
 
 import torch
