@@ -12,7 +12,7 @@ from typing import NamedTuple
 from sdekernels import MOST_JUMPS
 
 from .equation import Equation, Step, Value
-from .values import detached, log, log1p, stop_slope, total, vecmat, where
+from .values import detached, log1p, stop_slope, total, vecmat, where
 
 MOST_EXPECTED_JUMPS = MOST_JUMPS // 2
 """The limit on rate times dt."""
@@ -52,10 +52,12 @@ class Marks(NamedTuple):
 
 
 class Chances(NamedTuple):
-    """Uniform numbers in (0, 1], for each member."""
+    """One number of each for each member."""
 
     jump: Value
+    """Uniform in (0, 1]."""
     crossing: Value
+    """Exponential, with mean 1: it is above x with probability exp(-x)."""
 
 
 def called_by_marks(sde: Equation) -> dict[str, int]:
@@ -95,7 +97,7 @@ def _stop_on_the_way(
     g, slope = sde.g(s.t, y0), stop_slope(sde, s.t, y0)
     loadings = _transposed(sde, g, slope)
     variance = total(loadings * loadings, y0)
-    touched = log(u) * variance * s.dt < c0 * c1 * -2
+    touched = u * (s.dt * 0.5) * variance > c0 * c1
     crossed = marks.running & ((c0 <= 0) | (c1 <= 0) | touched)
 
     # Members that do not cross get harmless numbers here, which keeps NaN out of their gradients.

@@ -17,10 +17,6 @@ def where(condition: Value, a: Value, b: Value) -> Value:
     return sdekernels.where(condition, a, b) if isinstance(condition, Node) else torch.where(condition, a, b)
 
 
-def log(x: Value) -> Value:
-    return sdekernels.call("log", x) if isinstance(x, Node) else x.log()
-
-
 def log1p(x: Value) -> Value:
     return sdekernels.call("log1p", x) if isinstance(x, Node) else x.log1p()
 

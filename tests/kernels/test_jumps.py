@@ -43,10 +43,11 @@ def test_jumps_and_their_gradients_are_those_of_torch(backend):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-def test_chances_are_uniform_and_independent_of_the_normals_of_their_block(backend):
+def test_chances_have_their_laws_and_are_independent_of_the_normals_of_their_block(backend):
     steps, members = torch.arange(4, device=device_of(backend)), 5000
     chances = k.chances(backend, k.Keys(1), steps, 0, members, torch.float64).view(-1, 2)
     normals = k.normals(backend, k.Keys(1), steps, 0, members, 2, torch.float64).view(-1, 2)
+    chances[:, 1] = (-chances[:, 1]).exp()
     assert 0 < chances.min() <= chances.max() <= 1
     quantiles = torch.linspace(0, 1, len(chances), device=steps.device)[:, None]
     assert (chances.sort(0).values - quantiles).abs().max() < 2 / len(chances) ** 0.5

@@ -40,13 +40,18 @@ def _uniform(word: Node) -> Node:
     return fma((word >> 1).view("i32").to("f32"), 2.0**-31, 2.0**-32)
 
 
-def _box_muller(radial: Node, angular: Node) -> list[Node]:
-    """Two float32 normals. The radius comes from 31 bits and reaches 6.66."""
-    m, e = frexp(_uniform(radial))
+def _squared_radius(word: Node) -> Node:
+    """-2 log u, for the word's uniform number u."""
+    m, e = frexp(_uniform(word))
     x = m - 1
     series = [-2, *(-2 * c for c in _LOG)]  # its even and odd halves run side by side, which is a tenth faster
-    square = fma(e, -2 * math.log(2), x * fma(horner(x * x, series[1::2]), x, horner(x * x, series[::2])))
-    radius = apply("sqrt", square, attr="rough")  # a GPU may take its one-instruction root, which is within an ulp
+    return fma(e, -2 * math.log(2), x * fma(horner(x * x, series[1::2]), x, horner(x * x, series[::2])))
+
+
+def _box_muller(radial: Node, angular: Node) -> list[Node]:
+    """Two float32 normals. The radius comes from 31 bits and reaches 6.66."""
+    # A GPU may take its one-instruction root, which is within an ulp.
+    radius = apply("sqrt", _squared_radius(radial), attr="rough")
     turn = (angular << 1).view("i32").to("f32") * 2.0**-32  # half a circle; the top bit picks the half
     mirrored = where(angular.view("i32") < 0, -radius, radius)
     return [mirrored * horner(turn * turn, _COS), radius * (turn * horner(turn * turn, _SIN))]
@@ -60,6 +65,6 @@ def normals(key: Node, member: Node, step: Node, block: Node, stream: Node, widt
 
 
 def chances(key: Node, member: Node, step: Node, stream: Node, dtype: str) -> Node:
-    """Two uniform numbers in (0, 1], from the words that would make a stream's third and fourth normal."""
+    """A uniform number in (0, 1] and an exponential one, from the words of a stream's third and fourth normal."""
     words = philox([member, step, const(0, "u32"), stream], key)
-    return concat([_uniform(word).to(dtype) for word in words[2:]])
+    return concat([_uniform(words[2]).to(dtype), (_squared_radius(words[3]) * 0.5).to(dtype)])

@@ -55,7 +55,7 @@ class _Tile:
         return where(odd.ne(0), -drawn, drawn)
 
     def chances(self, step: Node, stream: Node, dtype: str) -> Node:
-        """Two uniform numbers for each member. A pair of members has the same ones."""
+        """A uniform and an exponential number for each member. A pair of members has the same ones."""
         key, member = self.identity()
         if self.keying == "paired":
             member = member - (member & 1)

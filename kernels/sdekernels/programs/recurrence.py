@@ -66,7 +66,7 @@ class Recurrence:
 
     "state"; "clock"; "noise0", "noise1", ..., as wide as `noise` says; "numbers" (constants); "shared" (parameters
     of all members); "own" (each member's parameters, `own` wide); and "table0", "table1", ..., as `tables` says.
-    There are also "chances", two uniform numbers, and "kept", which is false in a side step.
+    There are also "chances", a uniform and an exponential number, and "kept", which is false in a side step.
     Outputs are the state's first `visible` numbers. A member for which `running` is false must stay as it is.
     """
 

@@ -13,12 +13,12 @@ from ..runtime import backends
 from .layout import FieldTile, Keys, Runs, split_field
 
 
-def build(backend: str, dtype: str, parts: int, keying: str, runs: Runs, uniform: bool = False) -> Program:
+def build(backend: str, dtype: str, parts: int, keying: str, runs: Runs, by_chance: bool = False) -> Program:
     program = Program(backends.module(backend).lanes("f32"), narrow=False)
 
     def tile_body(number: Node) -> None:
         tile = FieldTile(program, number, keying, runs)
-        draw = tile.chances if uniform else tile.normals
+        draw = tile.chances if by_chance else tile.normals
         program.let(*tile.identity(), tile.block, tile.rows.offset, tile.rows.valid)
 
         def advance(row: Node, *x: Node) -> Sequence[Node]:
@@ -55,19 +55,19 @@ def walk(
     outputs: int,
     members: int,
     size: int,
-    uniform: bool = False,
+    by_chance: bool = False,
 ) -> list[Tensor]:
     """Run x <- A x + B z from x = 0, for every element of a (members, size) field, where x and z have k parts.
 
     `weights` is (rows, k, 2 k) and holds [A B]. `index` is (rows, 3): the step and first stream of the normals z, and
-    the output that takes x, or -1. Returns k tensors of shape (outputs, members, size). If `uniform`, z is a member's
+    the output that takes x, or -1. Returns k tensors of shape (outputs, members, size). If `by_chance`, z is a member's
     two chances.
     """
     rows, parts = weights.shape[:2]
     results = [backends.empty((outputs, members, size), weights.dtype, weights.device) for _ in range(parts)]
     if rows * members * size:
         runs, tiles, layout = split_field(members, size, backends.module(backend).lanes("f32"))
-        kernel = _kernels(backend, backends.DTYPES[weights.dtype], parts, keys.keying, runs, uniform)
+        kernel = _kernels(backend, backends.DTYPES[weights.dtype], parts, keys.keying, runs, by_chance)
         arguments = {"index": index, "weights": weights, "rows": rows, **layout, **keys.arguments}
         arguments |= {f"out{k}": result for k, result in enumerate(results)}
         kernel(tiles, kernel.workers(tiles, 150 * rows * parts), arguments)
@@ -82,8 +82,8 @@ def normals(
 
 
 def chances(backend: str, keys: Keys, steps: Tensor, stream: int, members: int, dtype: torch.dtype) -> Tensor:
-    """The uniform numbers in (0, 1] that decide the jumps and crossings of these steps: (steps, members, 2)."""
-    return walk(backend, keys, *_plain_draws(steps, stream, dtype), len(steps), members, 2, uniform=True)[0]
+    """A uniform and an exponential number, for the jumps and crossings of these steps: (steps, members, 2)."""
+    return walk(backend, keys, *_plain_draws(steps, stream, dtype), len(steps), members, 2, by_chance=True)[0]
 
 
 def _plain_draws(steps: Tensor, stream: Tensor | int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
