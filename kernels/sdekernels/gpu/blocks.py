@@ -49,9 +49,16 @@ class Blocks:
             self.source.let(f"tl.where({self.numbers(block.columns)} < {width}, {block.name}, {fill})"), block.columns
         )
 
-    def lookup(self, entries: Mapping[int, int], columns: int) -> str:
-        """A row that holds `entries[k]` in column k, and -1 where there is none."""
-        row = tuple(entries.get(k, -1) for k in range(columns))
+    def listed(self, entries: Mapping[int, int], columns: int) -> str:
+        """A row that holds `entries[k]` in column k, and anything where there is none."""
+        shifts = {entry - k for k, entry in entries.items()}
+        if len(shifts) == 1:
+            return self.source.let(f"{self.numbers(columns)} + {shifts.pop()}")
+        return self._table(entries, columns)
+
+    def _table(self, entries: Mapping[int, int], columns: int) -> str:
+        """A row that holds `entries[k]` in column k, and 0 where there is none."""
+        row = tuple(entries.get(k, 0) for k in range(columns))
         if row not in self._starts:
             self._starts[row] = len(self.tables)
             self.tables += row
@@ -62,7 +69,7 @@ class Blocks:
         first, last = min(chosen), max(chosen)
         if last - first + 1 == len(chosen):
             return self.source.let(f"({self.numbers(columns)} >= {first}) & ({self.numbers(columns)} <= {last})")
-        return self.source.let(f"{self.lookup(dict.fromkeys(chosen, 0), columns)} == 0")
+        return self.source.let(f"{self._table(dict.fromkeys(chosen, 1), columns)} != 0")
 
     def _joined(self, parts: Sequence[str]) -> str:
         if len(parts) == 1:
@@ -120,7 +127,7 @@ class Blocks:
             if all(origin == start + target % size for target, origin in moves.items()):
                 return self.resized(self.resized(block, size, start), columns)
             size *= 2
-        origins = self.full(Block(f"tl.maximum({self.lookup(moves, columns)}, 0)", columns))
+        origins = self.full(Block(self._table(moves, columns), columns))
         if dtype == "bool":
             return Block(self.source.let(f"tl.gather({self.full(block)}.to(tl.int32), {origins}, 1) != 0"), columns)
         return Block(self.source.let(f"tl.gather({self.full(block)}, {origins}, 1)"), columns)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from ..ir.graph import Node, components, ordered
 from ..ir.program import Program, Statement
 from .blocks import Block
-from .layout import Layout, in_memory, padded
+from .layout import Layout, in_memory, interleaves, padded
 from .memory import Memory
 from .pointwise import expression
 from .products import Products
@@ -59,6 +59,11 @@ class Emitter:
         args = [self.values.components(arg) * (node.width // arg.width) for arg in node.args]
         return [named(row) for row in zip(*args, strict=True)]
 
+    def _gather(self, node: Node) -> Value:
+        if node not in self.layout.blocks:
+            return [self.values.component(*origin) for origin in components(node)]
+        return self.values.interleaved(node) if interleaves(node) else self.values.gathered(components(node))
+
     def _reduction(self, node: Node) -> str:
         (x,) = node.args
         if x in self.layout.blocks:
@@ -69,14 +74,12 @@ class Emitter:
         return functools.reduce(lambda a, b: self.source.let(form.format(a, b)), self.values.components(x))
 
     def _node(self, node: Node) -> Value:
-        if node.op == "const" or in_memory(node):
+        if in_memory(node):
             return []  # read where it is used
         if node.pointwise:
             return self._pointwise(node)
         if node.op == "gather":
-            if node in self.layout.blocks:
-                return self.values.gathered(node)
-            return [self.values.component(*origin) for origin in components(node)]
+            return self._gather(node)
         if node.op == "dense":
             return self.products.dense(node)
         if node.op in ("sum", "peak"):

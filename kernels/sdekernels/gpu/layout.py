@@ -74,7 +74,7 @@ def in_memory(node: Node) -> bool:
     """Whether a node is the same in all lanes, and is read where it is used, in the form that is needed there."""
     if node.op == "gather":
         return all(source.op in ("load", "const") for source in node.args)
-    return node.op in ("load", "iota")
+    return node.op in ("load", "iota", "const")
 
 
 def interleaves(node: Node) -> bool:

@@ -10,11 +10,12 @@ The two small terms are summed first, since a tensor core cuts its sums off and 
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from ..ir.graph import BITS, Node
+from ..ir.graph import BITS, Node, components
 from .blocks import Block
-from .layout import padded
+from .layout import interleaves, padded
 from .source import TYPES
 from .values import Value, Values
 
@@ -83,17 +84,14 @@ class Products:
         groups = f"tl.reshape({name}, ({rows}, {columns // 8}, 4, 2))"
         return self.source.let(f"tl.reshape(tl.permute({groups}, (0, 1, 3, 2)), ({rows}, {columns}))")
 
-    def matrix(self, address: str, shape: tuple[int, int], strides: tuple[int, int], columns: int) -> tuple[str, str]:
-        """The pointers and the mask of a padded matrix."""
-        i, j = self.source.let(f"tl.arange(0, {side(shape[0])})[:, None]"), self.blocks.numbers(columns)
-        return f"{address} + ({i} * {strides[0]} + {j} * {strides[1]})", f"({i} < {shape[0]}) & ({j} < {shape[1]})"
-
-    def _weights(self, dense: Node, address: str, first: int, count: int) -> Factor:
-        """The (inputs, outputs) matrix of `count` inputs from `first` on."""
-        inputs, outputs = dense.args[0].width, dense.width
-        strides = (1, outputs) if dense.attr else (inputs, 1)
-        pointers, mask = self.matrix(f"{address} + {first * strides[1]}", (outputs, inputs - first), strides, count)
-        paired = self._paired(self.source.let(f"tl.load({pointers}, {mask}, 0)"), side(outputs), count, dense.dtype)
+    def _weights(self, dense: Node, address: str, inputs: Sequence[int], count: int) -> Factor:
+        """The (count, outputs) matrix whose first rows are those of the listed inputs."""
+        output_stride, input_stride = (1, dense.width) if dense.attr else (dense.args[0].width, 1)
+        o = self.source.let(f"tl.arange(0, {side(dense.width)})[:, None]")
+        i = self.blocks.listed(dict(enumerate(inputs)), count)
+        mask = f"({o} < {dense.width}) & ({self.blocks.numbers(count)} < {len(inputs)})"
+        matrix = self.source.let(f"tl.load({address} + ({o} * {output_stride} + {i} * {input_stride}), {mask}, 0)")
+        paired = self._paired(matrix, side(dense.width), count, dense.dtype)
         return self._factor(self.source.let(f"tl.trans({paired})"), dense.dtype, nearest=True)
 
     def _stays(self, dense: Node) -> bool:
@@ -105,24 +103,39 @@ class Products:
         size = side(x.width) * side(dense.width) * parts * BITS[dense.dtype] // 8
         return self.source.claim("shared memory", (weights, dense.attr), size, self.room)
 
+    def _inputs(self, x: Node) -> tuple[Block, list[int]]:
+        """A layer's input, and which of its components each column holds.
+
+        Where it is put together, as from t and y, the widest parts go first. They then stay in their threads, and only
+        the weights are read in another order.
+        """
+        order = list(range(x.width))
+        if x.op == "gather" and x in self.layout.blocks and not interleaves(x):
+            origins = components(x)
+            order.sort(key=lambda k: (-origins[k][0].width, x.args.index(origins[k][0]), origins[k][1]))
+            block = self.values.gathered([origins[k] for k in order])
+        else:
+            block = self.values.block(x)
+        block = self.blocks.resized(block, side(x.width))
+        return self.blocks.filled(block, x.width, self.source.constant(0, x.dtype)), order
+
     def _times_weights(self, dense: Node) -> str:
         x, weights = dense.args
-        block = self.blocks.resized(self.values.block(x), side(x.width))
-        block = self.blocks.filled(block, x.width, self.source.constant(0, x.dtype))
+        block, order = self._inputs(x)
 
-        def inputs(part: Block) -> Factor:
+        def factor(part: Block) -> Factor:
             return self._factor(self._paired(self.blocks.full(part), self.layout.lanes, part.columns, x.dtype), x.dtype)
 
         if self._stays(dense):
             with self.source.before_loop():
-                matrix = self._weights(dense, self.values.address(weights.attr, weights.args[0]), 0, block.columns)
-            return self._product(inputs(block), matrix, x.dtype)
+                matrix = self._weights(dense, self.values.address(weights.attr, weights.args[0]), order, block.columns)
+            return self._product(factor(block), matrix, x.dtype)
         address = self.values.unshared(self.values.address(weights.attr, weights.args[0]))
         count = min(block.columns, max(_PASSING // side(dense.width), _LEAST))
         terms = []
         for first in range(0, x.width, count):
-            part = inputs(self.blocks.resized(block, count, first))
-            terms.append(self._product(part, self._weights(dense, address, first, count), x.dtype))
+            matrix = self._weights(dense, address, order[first : first + count], count)
+            terms.append(self._product(factor(self.blocks.resized(block, count, first)), matrix, x.dtype))
         return self.source.let(" + ".join(terms))
 
     def _small_layer(self, dense: Node) -> list[str]:

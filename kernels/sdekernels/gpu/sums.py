@@ -145,9 +145,10 @@ class Sums:
         )
 
         def write(address: str, sums: list[str]) -> None:
-            start = f"{address} + {corner[0] * strides[0] + corner[1] * strides[1]}"
-            pointers, mask = self.products.matrix(start, (sizes[0], sizes[1]), strides, columns.columns)
-            self.memory.add(pointers, sums[0], mask)
+            i = self.source.let(f"tl.arange(0, {rows.columns})[:, None]")
+            j = self.blocks.numbers(columns.columns)
+            offsets = f"({i} + {corner[0]}) * {strides[0]} + ({j} + {corner[1]}) * {strides[1]}"
+            self.memory.add(f"{address} + ({offsets})", sums[0], f"({i} < {sizes[0]}) & ({j} < {sizes[1]})")
 
         term = self.products.over_lanes(rows, columns, factors[0].dtype)
         self._add(statement, [term], (rows.columns, columns.columns), write, corner)

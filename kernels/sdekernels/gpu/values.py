@@ -5,10 +5,11 @@ from __future__ import annotations
 import contextlib
 import itertools
 from collections import defaultdict
+from collections.abc import Sequence
 
 from ..ir.graph import BITS, Node, components
 from .blocks import Block, Blocks
-from .layout import FEW, SMALL_LAYER, Layout, interleaves, padded
+from .layout import FEW, SMALL_LAYER, Layout, in_memory, padded
 from .source import TYPES, Source
 
 Value = list[str] | Block
@@ -38,8 +39,6 @@ class Values:
         return self.component(node, 0)
 
     def components(self, node: Node) -> list[str]:
-        if node.op == "gather" and not self[node]:
-            return [self.component(source, k) for source, k in components(node)]
         return [self.component(node, k) for k in range(node.width)]
 
     def component(self, node: Node, k: int) -> str:
@@ -49,10 +48,10 @@ class Values:
             return self.source.constant(k, node.dtype)
         if node.op == "load":
             return self._shared_number(node, k)
+        if in_memory(node):
+            return self.component(*components(node)[k])
         value = self[node]
-        if isinstance(value, Block):
-            return self.blocks.component(value, k, node.dtype)
-        return value[k] if value else self.component(*components(node)[k])
+        return self.blocks.component(value, k, node.dtype) if isinstance(value, Block) else value[k]
 
     def block(self, node: Node) -> Block:
         columns = padded(node.width)
@@ -60,11 +59,11 @@ class Values:
             return Block(self.source.let(f"{self.blocks.numbers(columns)}.to({TYPES[node.dtype]})"), columns)
         if node.op == "load":
             return self._shared_row(node, {k: k for k in range(node.width)}, columns)
+        if in_memory(node):
+            return self.gathered(components(node))
         value = self[node]
         if isinstance(value, Block):
             return value
-        if not value:
-            return self.gathered(node)
         if node.width <= FEW and not self.layout.field:
             return self._overlaid([(self.blocks.column(name), [k]) for k, name in enumerate(value)], columns)
         return self.blocks.of_components(value, columns)
@@ -75,22 +74,24 @@ class Values:
             return self.block(node).name
         return self.blocks.column(self.scalar(node)) if node.varying else self.scalar(node)
 
-    def gathered(self, node: Node) -> Block:
-        """A gather as a block."""
-        columns = padded(node.width)
-        if interleaves(node):
-            if node.width == 4:
-                return self.blocks.of_components([self.scalar(source) for source in node.args], columns)
-            return self.blocks.interleaved([self.blocks.full(self.block(source)) for source in node.args], columns)
+    def interleaved(self, node: Node) -> Block:
+        """A gather that `interleaves`."""
+        if node.width == 4:
+            return self.blocks.of_components([self.scalar(source) for source in node.args], 4)
+        return self.blocks.interleaved([self.blocks.full(self.block(x)) for x in node.args], padded(node.width))
+
+    def gathered(self, origins: Sequence[tuple[Node, int]]) -> Block:
+        """A block of these components of these nodes."""
+        columns = padded(len(origins))
         moves: dict[Node, dict[int, int]] = defaultdict(dict)
         targets: dict[str, list[int]] = defaultdict(list)
-        for target, (source, k) in enumerate(components(node)):
+        for target, (source, k) in enumerate(origins):
             if source.width > 1 and (source.op == "load" or source in self.layout.blocks):
                 moves[source][target] = k
             else:
                 targets[self.component(source, k)].append(target)
         if not moves and len(targets) > (1 if self.layout.field else FEW):
-            return self.blocks.of_components([self.component(*origin) for origin in components(node)], columns)
+            return self.blocks.of_components([self.component(*origin) for origin in origins], columns)
         parts = [(self._moved(source, entries, columns).name, list(entries)) for source, entries in moves.items()]
         parts += [(self.blocks.column(name), chosen) for name, chosen in targets.items()]
         return self._overlaid(parts, columns)
@@ -136,12 +137,7 @@ class Values:
     def _shared_row(self, load: Node, entries: dict[int, int], columns: int) -> Block:
         """A block whose column k is number `entries[k]` of a load."""
         with self.source.before_loop() if self.is_fixed(load) else contextlib.nullcontext():
-            shifts = {origin - target for target, origin in entries.items()}
-            if len(shifts) == 1:
-                places = f"({self.blocks.numbers(columns)} + {shifts.pop()})"
-            else:
-                places = self.blocks.lookup(entries, columns)
-            pointers = f"{self.address(load.attr, load.args[0])} + {places}"
+            pointers = f"{self.address(load.attr, load.args[0])} + {self.blocks.listed(entries, columns)}"
             return Block(self.source.let(f"tl.load({pointers}, {self.blocks.among(entries, columns)}, 0)"), columns)
 
     def _comes_in_fours(self, load: Node) -> bool:
