@@ -22,7 +22,7 @@ from ..tracing.timed.split import split
 from .launcher import NO_TABLES, Launcher
 from .timetable import Piece, Timetable
 
-MAX_STATE = 128
+MAX_STATE = 4096
 """The most numbers in a member's state that are compiled into one kernel."""
 
 _SEGMENT_WORK = 1 << 36
@@ -39,7 +39,7 @@ def plain_obstacles(problem: Problem) -> list[str]:
     """What keeps a solve from being one kernel, whatever its functions do."""
     obstacles = []
     if (size := problem.y0.numel() // len(problem.y0)) > MAX_STATE:
-        obstacles.append(f"a member has {size} numbers, and at most {MAX_STATE} stay in registers")
+        obstacles.append(f"a member has {size} numbers, and at most {MAX_STATE} stay in the cache")
     if problem.sde.operator is not None:
         obstacles.append("it has a noise_operator; put the operator into a matrix g")
     return obstacles

@@ -13,18 +13,23 @@ from .routine import Routine, register_bits
 _THREADED_WORK = 100_000
 """Operations, summed over lanes, below which waking a second thread costs more than it saves."""
 
+_CLOSED_FORM, _MANY_MEMBERS = 128, 2048
 
-def lanes(dtype: str, members: int | None = None, width: int = 0) -> int:
-    """Lanes in a tile of a field, or of members whose widest value is `width`.
 
-    Two registers hide most of the latency of arithmetic. On Lorenz with AVX2, four were a fifth faster still.
+def lanes(dtype: str, members: int | None = None, width: int = 0, layers: bool = False) -> int:
+    """Lanes in a tile of a field, or of members whose widest value is `width`, with dense `layers` or without.
+
+    Two registers hide most of the latency of arithmetic. Closed forms are a fifth faster still with four, where there
+    are members enough to keep every thread busy with such tiles.
     """
     one = register_bits() // BITS[dtype]
-    if members is not None and members <= one:
+    if members is None:
+        return 2 * one
+    if members <= one:
         return one
-    if members is not None and width <= NARROW:
-        return min(4 * one, 32)
-    return 2 * one
+    if width <= _CLOSED_FORM and not layers and members >= _MANY_MEMBERS:
+        return 4 * one
+    return min(4 * one, 32) if width <= NARROW else 2 * one
 
 
 class Kernel:

@@ -55,7 +55,7 @@ TILES = {
 FIELD_LANES = 256
 
 
-def lanes(dtype: str, members: int | None = None, width: int = 0) -> int:
+def lanes(dtype: str, members: int | None = None, width: int = 0, layers: bool = False) -> int:
     """Lanes in a tile of a field, or of members whose widest value is `width`."""
     if members is None:
         return FIELD_LANES

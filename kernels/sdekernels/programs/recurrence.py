@@ -110,6 +110,11 @@ class Recurrence:
         return 40 * sum(self.noise) + _operations(self.graphs)
 
     @functools.cached_property
+    def layers(self) -> list[int]:
+        """The number of weights in each dense product of a step."""
+        return [x.args[1].width for x in ordered(self.graphs) if x.op == "dense"]
+
+    @functools.cached_property
     def widest(self) -> int:
         """The width of the widest value that a lane holds."""
         in_memory = named("shared", *(name for name in self.table_names if name not in self.own_widths))

@@ -33,7 +33,8 @@ class Trajectory(Recurrence):
         return backends.Kernels(self.build)
 
     def variant(self, backend: str, members: int, keying: str, noise: str) -> Variant:
-        return Variant(backends.module(backend).lanes(self.step.dtype, members, self.widest), keying, noise)
+        lanes = backends.module(backend).lanes(self.step.dtype, members, self.widest, bool(self.layers))
+        return Variant(lanes, keying, noise)
 
     def build(self, backend: str, variant: Variant, gradients: tuple[str, ...] | None = None) -> Program:
         """The forward program, or the backward one for the state and the inputs named in `gradients`."""

@@ -81,7 +81,7 @@ def unavailable(backend: str, device: torch.device) -> str | None:
 
 @functools.cache
 def module(backend: str) -> Any:
-    """A back end's `lanes(dtype, members, width)` and `Kernel(program)`, imported on first use."""
+    """A back end's `lanes(dtype, members, width, layers)` and `Kernel(program)`, imported on first use."""
     return importlib.import_module(_MODULES[backend], __package__)
 
 

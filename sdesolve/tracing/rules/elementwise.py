@@ -92,7 +92,7 @@ def _hardtanh(x: Node, min_val: Any = -1, max_val: Any = 1) -> Node:
 
 def _softplus(x: Node, beta: Any = 1, threshold: Any = 20) -> Node:
     z = x * beta
-    return where(z > threshold, x, call("log1p", call("exp", at_most(z, threshold))) / beta)
+    return where(z > threshold, x, call("log1p", call("exp", at_most(z, threshold))) * (1 / beta))
 
 
 def _elu(x: Node, alpha: Any = 1) -> Node:
@@ -129,8 +129,8 @@ _ARITHMETIC: dict[str, Callable[..., Node]] = {
     "rsqrt": lambda x: 1 / sqrt(x),
     "reciprocal": lambda x: 1 / x,
     "exp2": lambda x: call("exp", x * math.log(2)),
-    "log2": lambda x: call("log", x) / math.log(2),
-    "log10": lambda x: call("log", x) / math.log(10),
+    "log2": lambda x: call("log", x) * (1 / math.log(2)),
+    "log10": lambda x: call("log", x) * (1 / math.log(10)),
     "logaddexp": _logaddexp,
     "ndtr": lambda x: (call("erf", x * math.sqrt(0.5)) + 1) * 0.5,
     "sign sgn": _sign,
@@ -162,7 +162,7 @@ _ARITHMETIC: dict[str, Callable[..., Node]] = {
     "hardtanh": _hardtanh,
     "leaky_relu": lambda x, negative_slope=0.01: where(x > 0, x, x * negative_slope),
     "elu": _elu,
-    "celu": lambda x, alpha=1: where(x > 0, x, call("expm1", at_most(x, 0) / alpha) * alpha),
+    "celu": lambda x, alpha=1: where(x > 0, x, call("expm1", at_most(x, 0) * (1 / alpha)) * alpha),
     "selu": lambda x: _elu(x, 1.6732632423543772) * 1.0507009873554805,
     "gelu": _gelu,
     "silu": lambda x: x * call("sigmoid", x),
