@@ -65,6 +65,11 @@ class _Inliner:
         self.tables.setdefault(feed, Table(width, own, at_start))
         return slot(f"table{list(self.tables).index(feed)}", 0, self.dtype, width)
 
+    def in_memory(self, node: Node) -> bool:
+        """Whether a node is an input that all members share."""
+        names = [f"table{k}" for k, table in enumerate(self.tables.values()) if not table.own]
+        return node.op == "slot" and node.attr[0] in ("shared", *names)
+
     def call(self, name: str, *arguments: Node) -> list[Node]:
         outputs, evaluation = self.graphs.outputs[name], Evaluation(name, arguments[0])
         self.evaluations[evaluation] = None
@@ -92,7 +97,7 @@ def fused(
     dtype, m = context.dtype, noise[0]
 
     def matvec(g: Node, v: Node) -> Node:
-        if g.op == "slot" and g.attr[0] == "shared":
+        if inliner.in_memory(g):
             return dense(v, g, size, False)
         return total(context, context.map(Node.__mul__, Symbol(g, (1, size, m), 0), Symbol(v, (1, 1, m), 0)), -1).node
 

@@ -35,6 +35,9 @@ class Tables(NamedTuple):
 
 NO_TABLES = Tables()
 
+_TORCH_STEP = 3e6
+"""What the calls of a step in torch cost at least, in a kernel's multiply-adds."""
+
 
 class Kernel(NamedTuple):
     """A variant of a trajectory, and the values of its inputs."""
@@ -57,6 +60,17 @@ def fuse(
     return fused(graphs, problem.scheme, problem.equation, size, problem.widths, varying), tensors, numbers
 
 
+def _wins(trajectory: Trajectory, members: int, lanes: int) -> bool:
+    """Whether a CPU kernel beats torch. It spreads only members over lanes and threads; torch spreads a layer too.
+
+    Costs are in the kernel's multiply-adds, of which a core does 10^5 in a microsecond. They were fitted on one thread.
+    """
+    threads = torch.get_num_threads()
+    work = trajectory.layers + 2 * (trajectory.work - trajectory.layers)
+    kernel = math.ceil(math.ceil(members / lanes) / threads) * lanes * work
+    return kernel < _TORCH_STEP + 3 * max(members, 2) * work / max(1, threads / 2)
+
+
 class Launcher:
     """Raises `Unfusable` if the recordings do not make a kernel. The numbers `varying` come from tables."""
 
@@ -73,6 +87,8 @@ class Launcher:
         self.fused, self.tensors, numbers = fuse(problem, recordings, varying)
         self.trajectory = self.fused.trajectory
         self.variant = self.trajectory.variant(backend, y0.shape[0], source.keys.keying, source.mode)
+        if backend == "numba" and not problem.request.tier and not _wins(self.trajectory, len(y0), self.variant.lanes):
+            raise Unfusable(f"a step is so large that {len(y0)} members cannot keep a kernel busy; use a larger batch")
         shared, own = pack(self.fused.context, self.tensors, y0)
         held = table(numbers or [0.0], y0.dtype, y0.device)
         self.kernel = Kernel(self.trajectory, backend, self.variant, held, shared, own)

@@ -140,7 +140,7 @@ def test_an_index_out_of_range_raises_as_in_torch_however_far_it_is(backend):
 
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_a_distribution_raises_its_own_error_on_the_step_where_its_argument_turns_bad(backend):
-    sde, y0, options = rising(lambda x: distributions.Normal(x, 3 - x).log_prob(x * 0), backend)
+    sde, y0, options = rising(lambda x: distributions.Normal(x, 3 - x, validate_args=True).log_prob(x * 0), backend)
     assert_like_torch(sde, y0, [0, 2], **options)
     with pytest.raises(ValueError, match="Expected parameter scale"):
         sdesolve.sdeint(sde, y0, [0, 2.5], **options)
@@ -163,6 +163,20 @@ def test_tables_of_every_length_are_read_right_and_get_their_gradients(dtype):
     sde = sdesolve.SDE(lambda t, y: sum(x[y.long() % len(x)] for x in tables) / 9, lambda t, y: 0)
     y0 = torch.arange(-1000, 1000, dtype=dtype).view(-1, 1) + 0.5
     assert_like_torch(sde, y0, [0, 0.1], tables, tier="trajectory")
+
+
+def test_large_steps_fuse_in_loops_unless_the_batch_is_too_small_for_them():
+    net = torch.nn.Sequential(torch.nn.Linear(2, 40), torch.nn.Tanh(), torch.nn.Linear(40, 2)).double()
+
+    def f(t, x):
+        gaps = x[:, :, None] - x[:, None]
+        return net((gaps * torch.exp(-gaps.square().sum(-1, keepdim=True))).mean(2))
+
+    sde = sdesolve.SDE(f, lambda t, x: 0.1)
+    assert_like_torch(sde, torch.randn(3, 50, 2).double(), [0, 0.1], list(net.parameters()), tier="trajectory")
+    weights = torch.randn(1000, 1000)
+    wide = sdesolve.SDE(lambda t, y: y @ weights, lambda t, y: 0.1)
+    assert "larger batch" in sdesolve.explain(wide, torch.ones(1, 1000), [0, 1], method="euler").reason
 
 
 def test_every_obstacle_is_found_at_once():

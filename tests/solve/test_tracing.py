@@ -154,6 +154,9 @@ OPERATIONS = {
     "softmax": lambda t, y, p: y.softmax(-1) + F.log_softmax(y, dim=1).tanh() + y.logsumexp(1, keepdim=True).sin(),
     "layer_norm": lambda t, y, p: F.layer_norm(y, y.shape[1:], p.v, p.v.exp()) + F.rms_norm(y, y.shape[1:]),
     "matmul": lambda t, y, p: F.linear(y, p.w, p.v) + y @ p.w.T.sin() + (p.w @ y.T).T + (y @ p.v).sin().unsqueeze(1),
+    "layers on particles": lambda t, y, p: (
+        F.linear(pairs(y), p.w, p.v).tanh() @ p.w[:, :2] @ p.w[:2, :1] * (pairs(y)[..., None] @ p.w[:1]).sin().mean(2)
+    ).mean(1),
     "batched matmul": lambda t, y, p: (
         torch.bmm(pairs(y), y[..., None].sin())[..., 0].tanh() + (p.w @ y[..., None]).squeeze(-1)
     ),

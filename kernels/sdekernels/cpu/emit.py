@@ -13,7 +13,7 @@ from .vectors import I32, Builder, Value, constant, scalar_type
 
 def emit(program: Program, b: Builder, worker: Value, scratch: Value, arguments: Value) -> int:
     """`arguments` points at the buffers' addresses and then the integers. Returns the bytes of scratch it needs."""
-    statements = program.lowered(native=["sums"])
+    statements = program.lowered(native=["sums", "dense_each", "outer_each"])
     words = {name: b.load(b.at(arguments, n)) for n, name in enumerate([*program.buffers, *program.integers])}
     buffers = {x: b.inttoptr(words[x], scalar_type(dtype).as_pointer()) for x, dtype in program.buffers.items()}
     roots = [node for statement in walk(statements) for node in statement.args]
@@ -76,7 +76,9 @@ def _store(values: Values, statement: Statement) -> None:
             values.each(value, lambda k, vector: memory.add_total(b, b.at(at(start), k), vector))
         case "scatter", (value, index, start):
             values.each(value, lambda k, vector: memory.add_at(b, at(start), values.component(index, k), vector))
-        case "outer", (left, right, start):
-            matrices.outer(b, at(start), values.in_memory(left), values.in_memory(right), (left.width, right.width))
+        case "outer" | "outer_each", (left, right, start, *several):
+            count = several[0].attr if several else 1
+            shape = left.width // count, right.width // count
+            matrices.outer(b, at(start), values.in_memory(left), values.in_memory(right), shape, count)
         case _:
             raise NotImplementedError(statement.op)

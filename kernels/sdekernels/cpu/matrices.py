@@ -56,7 +56,27 @@ def _block_height(b: Builder, count: int, kind: Value) -> int:
     return max(range(most, max(most * 2 // 3 - 1, 0), -1), key=lambda height: count % height or height)
 
 
-def dense(b: Builder, out: Value, x: Value, weights: Value, shape: tuple[int, int], transposed: bool) -> None:
+def dense(
+    b: Builder, out: Value, x: Value, weights: Value, shape: tuple[int, int], transposed: bool, count: int
+) -> None:
+    """out = W x, for `count` vectors x end to end."""
+
+    def one(n: Value) -> None:
+        _dense(b, b.at(out, b.affine(n, shape[0])), b.at(x, b.affine(n, shape[1])), weights, shape, transposed)
+
+    b.repeat(count, one, unroll=count == 1)
+
+
+def outer(b: Builder, out: Value, left: Value, right: Value, shape: tuple[int, int], count: int) -> None:
+    """out += the outer products of `count` pairs of vectors, which lie end to end."""
+
+    def one(n: Value) -> None:
+        _outer(b, out, b.at(left, b.affine(n, shape[0])), b.at(right, b.affine(n, shape[1])), shape)
+
+    b.repeat(count, one, unroll=count == 1)
+
+
+def _dense(b: Builder, out: Value, x: Value, weights: Value, shape: tuple[int, int], transposed: bool) -> None:
     """out[i] = the sum over k of W[i, k] x[k], for W of `shape`."""
     outputs, inputs = shape
     out_stride, in_stride = (1, outputs) if transposed else (inputs, 1)
@@ -74,7 +94,7 @@ def dense(b: Builder, out: Value, x: Value, weights: Value, shape: tuple[int, in
     b.blocks(outputs, _block_height(b, outputs, kind), block)
 
 
-def outer(b: Builder, out: Value, left: Value, right: Value, shape: tuple[int, int]) -> None:
+def _outer(b: Builder, out: Value, left: Value, right: Value, shape: tuple[int, int]) -> None:
     """out[i, j] += the sum over lanes of left[i] right[j]. Here the vectors run along j, a panel of them at a time."""
     height, width = shape
     lanes, number = b.lanes, out.type.pointee

@@ -210,8 +210,10 @@ class Values:
             self.each(index, lambda k, places: b.store(memory.fetch(b, args[0], table.width, places), b.at(array, k)))
         else:
             x, weights = node.args
-            assert node.op == "dense" and weights.op == "load", node.op
-            matrices.dense(b, array, self.in_memory(x), args[1], (node.width, x.width), transposed=node.attr)
+            assert weights.op == "load", node.op
+            transposed, count = (node.attr, 1) if node.op == "dense" else node.attr
+            shape = node.width // count, x.width // count
+            matrices.dense(b, array, self.in_memory(x), args[1], shape, transposed, count)
         return b.load(array) if node.width == 1 else array
 
     def _gather(self, node: Node, array: Value) -> None:

@@ -27,6 +27,7 @@ _RULES: dict[str, Callable[..., Sequence[Node | None]]] = {
     "sums": lambda c, y, a: (gather([c], [k * y.width // a.width for k in range(a.width)]),),
     "fetch": lambda c, y, table, index: (None, None),
     "dense": lambda c, y, x, weights: (dense(c, weights, x.width, not y.attr), None),
+    "dense_each": lambda c, y, x, weights: (dense(c, weights, x.width // y.attr[1], not y.attr[0]), None),
     "floor": lambda c, y, a: (None,),
     "cast": lambda c, y, a: (None,),
     "peak": lambda c, y, a: (None,),
@@ -92,9 +93,10 @@ def vjp(outputs: Sequence[Node], cotangents: Sequence[Node], wanted: Callable[[N
         if wanted(node):
             result.leaves[node] = cotangent
             continue
-        if node.op == "dense" and node.args[1] in active:
+        if node.op in ("dense", "dense_each") and node.args[1] in active:
             x, weights = node.args
-            result.outers.append((weights, x, cotangent) if node.attr else (weights, cotangent, x))
+            transposed = node.attr if node.op == "dense" else node.attr[0]
+            result.outers.append((weights, x, cotangent) if transposed else (weights, cotangent, x))
         if node.op == "fetch":
             table, index = node.args
             result.scatters.append((table, index, cotangent))

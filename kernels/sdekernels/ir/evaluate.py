@@ -45,10 +45,12 @@ def _apply(node: Node, args: list[Tensor]) -> Tensor:
         return args[0].to(_TYPES[node.dtype])
     if node.op == "sums":
         return args[0].unflatten(-1, (node.width, -1)).sum(-1)
-    if node.op == "dense":
+    if node.op in ("dense", "dense_each"):
         x, weights = args
-        matrix = weights.view(-1, node.width) if node.attr else weights.view(node.width, -1).T
-        return x @ matrix
+        transposed, count = (node.attr, 1) if node.op == "dense" else node.attr
+        outputs = node.width // count
+        matrix = weights.view(-1, outputs) if transposed else weights.view(outputs, -1).T
+        return (x.unflatten(-1, (count, -1)) @ matrix).flatten(-2)
     if node.op == "gather":
         lanes = np.broadcast_shapes(*(x.shape[:-1] for x in args))
         device = max(args, key=Tensor.dim).device

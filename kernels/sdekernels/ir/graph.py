@@ -21,7 +21,7 @@ NARROW = 8
 BITS = {"bool": 1, "i32": 32, "u32": 32, "f32": 32, "i64": 64, "u64": 64, "f64": 64}
 _COMPARISONS = {"lt", "le", "eq", "ne"}
 _STRUCTURAL = {"slot", "variable", "iota", "load", "rows", "plane", "gather", "sum", "sums", "peak", "dense"}
-_STRUCTURAL |= {"any", "fetch", "checked"}
+_STRUCTURAL |= {"dense_each", "any", "fetch", "checked"}
 _interning = threading.RLock()
 _interned: weakref.WeakValueDictionary[tuple, Node] = weakref.WeakValueDictionary()
 
@@ -211,7 +211,7 @@ def separate_sums(node: Node, groups: int) -> Node:
     """`sums` as one sum for each group, or one addition for each term, whichever takes fewer nodes."""
     terms = node.width // groups
     if groups < terms:
-        return concat([reduce("sum", node[n * terms : (n + 1) * terms]) for n in range(groups)])
+        return concat([reduce("sum", run) for run in runs(node, groups)])
     return sum((node[k::terms] for k in range(1, terms)), node[::terms])
 
 
@@ -227,16 +227,34 @@ def fetch(table: Node, index: Node) -> Node:
 
 
 def dense(x: Node, weights: Node, outputs: int, transposed: bool) -> Node:
-    """W x, for weights that all lanes share: a row-major (outputs, inputs) matrix, or its transpose."""
+    """W x, for weights that all lanes share: a row-major (outputs, inputs) matrix, or its transpose.
+
+    x may be several vectors end to end, such as one for each particle, and then so is the result.
+    """
+    if weights.width == 1:
+        return weights * x
+    count = x.width * outputs // weights.width
+    if count > NARROW:
+        return make("dense_each", [x, weights], (transposed, count), x.dtype, count * outputs)
+    if count > 1:
+        return separate_dense(x, weights, count, transposed)
     if min(x.width, outputs) > 1 and max(x.width, outputs) > NARROW:
         return make("dense", [x, weights], transposed, x.dtype, outputs)
     if x.width == 1:
         return weights * x
-    if transposed:
-        rows = [weights[output::outputs] for output in range(outputs)]
-    else:
-        rows = [weights[output * x.width : (output + 1) * x.width] for output in range(outputs)]
+    rows = [weights[output::outputs] for output in range(outputs)] if transposed else runs(weights, outputs)
     return concat([reduce("sum", row * x) for row in rows])
+
+
+def runs(node: Node, count: int) -> list[Node]:
+    """A node cut into `count` equally long parts."""
+    length = node.width // count
+    return [node[n * length : (n + 1) * length] for n in range(count)]
+
+
+def separate_dense(x: Node, weights: Node, count: int, transposed: bool) -> Node:
+    """`dense` of `count` vectors, as one product for each."""
+    return concat([dense(part, weights, weights.width // part.width, transposed) for part in runs(x, count)])
 
 
 def ordered(roots: Iterable[Node], known: Container[Node] = ()) -> list[Node]:

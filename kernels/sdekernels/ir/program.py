@@ -11,12 +11,12 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from .functions import FUNCTIONS
-from .graph import Node, Operand, at_most, const, make, ordered, rewrite, separate_sums
+from .graph import Node, Operand, at_most, const, make, ordered, rewrite, runs, separate_dense, separate_sums
 
 
 @dataclass(frozen=True)
 class Statement:
-    """`op` is "let", "barrier", "rows", "plane", "total", "outer", "scatter", "loop" or "while": see `Program`.
+    """`op` is "let", "barrier", "loop", "while", or a way to write to `buffer`: see the methods of `Program`.
 
     A loop reads `args` = (count, *first values) and defines `variables` = (index, *carried values). Its body ends
     with a "next" statement that holds the new carried values. After the loop the variables keep their last values.
@@ -112,9 +112,15 @@ class Program:
         """Add each component's sum over lanes to memory that only this worker uses."""
         self._write("total", buffer, value, start)
 
-    def add_outer(self, buffer: str, start: Node, rows: Node, columns: Node) -> None:
-        """Add the sum over lanes of an outer product to a row-major matrix that only this worker uses."""
-        self._write("outer", buffer, rows, columns, start)
+    def add_outer(self, buffer: str, start: Node, rows: Node, columns: Node, count: int = 1) -> None:
+        """Add the sum over lanes of an outer product to a row-major matrix that only this worker uses.
+
+        The factors may be `count` vectors end to end, and then the sum runs over those too.
+        """
+        if count == 1:
+            self._write("outer", buffer, rows, columns, start)
+        else:
+            self._write("outer_each", buffer, rows, columns, start, const(count, "i64"))
 
     def add_at(self, buffer: str, start: Node, index: Node, value: Node) -> None:
         """Add each lane's `value[k]` at `start + index[k]`, in memory that only this worker uses."""
@@ -164,7 +170,7 @@ class Program:
         self.loop(at_most(self.integer("tiles") - first, share), lambda n: body(first + n))
 
     def lowered(self, native: Collection[str], special: Callable[[Node], Node] = lambda x: x) -> list[Statement]:
-        """The statements, with every function or "sums" that is not `native` replaced by its definition.
+        """The statements, with every function, "sums", "dense_each" and "outer_each" written out unless `native`.
 
         `special` sees each node first, and may give a back end's own definition.
         """
@@ -176,16 +182,25 @@ class Program:
                 return node.args[0]
             if node.op == "sums" and node.op not in native:
                 return separate_sums(node.args[0], node.width)
+            if node.op == "dense_each" and node.op not in native:
+                (x, weights), (transposed, count) = node.args, node.attr
+                return separate_dense(x, weights, count, transposed)
             if node.op in FUNCTIONS and node.op not in native:
                 definition = FUNCTIONS[node.op].define(*node.args)
                 return rewrite([definition], {arg: arg for arg in node.args}, rule)[0]
             return node
 
-        def lower(statement: Statement) -> Statement:
-            args = tuple(rewrite(statement.args, memo, rule))
-            return replace(statement, args=args, body=tuple(map(lower, statement.body)))
+        def lower(statements: Sequence[Statement]) -> Iterator[Statement]:
+            for statement in statements:
+                args = tuple(rewrite(statement.args, memo, rule))
+                if statement.op == "outer_each" and statement.op not in native:
+                    rows, columns, start, count = args
+                    for pair in zip(runs(rows, count.attr), runs(columns, count.attr), strict=True):
+                        yield Statement("outer", (*pair, start), statement.buffer)
+                else:
+                    yield replace(statement, args=args, body=tuple(lower(statement.body)))
 
-        return [lower(statement) for statement in self.statements]
+        return list(lower(self.statements))
 
     def digest(self) -> str:
         """A hash of everything that the printed kernel depends on."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Container, Sequence
 
 from ..ir.derivatives import named
@@ -189,7 +190,8 @@ class BackwardPass(ForwardPass):
         """Add the `value` of each root to its gradient, but for "own" and the slots whose sums are `carried`."""
         program = self.program
         for weights, left, right in adjoint.outers:
-            program.add_outer(*self.gradient_of(weights, event), value[left], value[right])
+            count = math.isqrt(left.width * right.width // weights.width)
+            program.add_outer(*self.gradient_of(weights, event), value[left], value[right], count)
         for table, index, terms in adjoint.scatters:
             program.add_at(*self.gradient_of(table, event), value[index], value[terms])
         for leaf, root in adjoint.shared.items():

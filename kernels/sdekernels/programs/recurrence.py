@@ -56,8 +56,16 @@ class Parts(NamedTuple):
     passes: Node | None
 
 
+def _products(node: Node) -> int:
+    """The multiplications in a node, if it is a dense layer."""
+    if node.op == "dense_each":
+        _, count = node.attr
+        return node.args[1].width * count
+    return node.args[1].width if node.op == "dense" else 0
+
+
 def _operations(roots: Sequence[Node]) -> int:
-    return sum(x.args[1].width if x.op == "dense" else x.width for x in ordered(roots) if x.args)
+    return sum(_products(x) or x.width for x in ordered(roots) if x.args)
 
 
 @dataclass(frozen=True, eq=False)
@@ -110,9 +118,9 @@ class Recurrence:
         return 40 * sum(self.noise) + _operations(self.graphs)
 
     @functools.cached_property
-    def layers(self) -> list[int]:
-        """The number of weights in each dense product of a step."""
-        return [x.args[1].width for x in ordered(self.graphs) if x.op == "dense"]
+    def layers(self) -> int:
+        """How much of the `work` is in dense layers."""
+        return sum(map(_products, ordered(self.graphs)))
 
     @functools.cached_property
     def widest(self) -> int:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from sdekernels import Node, concat, dense
+from sdekernels import Node, dense
 
 from ..symbols import Constant, Context, Symbol, Unfusable, coupled
 from .movement import relabel
@@ -33,8 +33,7 @@ def _layer(context: Context, x: Any, weights: Constant, transposed: bool) -> Sym
     matrix, _ = context.stored(replace(weights, repeated=(False, False)), None)
     shape = (*x.shape[:-1], outputs)
     context.own_shape(shape, x.axis)
-    rows = [dense(x.take(row), matrix, outputs, transposed) for row in x.ids.reshape(-1, x.shape[-1])]
-    return Symbol(concat(rows), shape, x.axis)
+    return Symbol(dense(x.node, matrix, outputs, transposed), shape, x.axis)
 
 
 def _is_matrix(x: Any) -> bool:

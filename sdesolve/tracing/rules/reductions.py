@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from sdekernels import Node, call, concat, gather, reduce, sqrt, sums, surrogate, where
+from sdekernels import Node, call, concat, gather, reduce, runs, sqrt, sums, surrogate, where
 
 from ..symbols import Constant, Context, Symbol, Unfusable, coupled, reduced_axes
 from .elementwise import maximum, minimum, truth
@@ -106,9 +106,8 @@ rule("std")(lambda context, *args, **kwargs: context.map(_root, _variance(contex
 
 
 def _peaks(terms: Node, count: int) -> Node:
-    length = terms.width // count
-    if count < length:
-        return concat([reduce("peak", terms[n * length : (n + 1) * length]) for n in range(count)])
+    if count < terms.width // count:
+        return concat([reduce("peak", run) for run in runs(terms, count)])
     return _pairwise(lambda a, b: where(a > b, a, b))(terms, count)
 
 
