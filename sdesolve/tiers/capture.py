@@ -123,7 +123,8 @@ def _reset_stream() -> None:
     way to drop the cuBLAS workspace of one stream.
 
     A workspace lies in the memory of the graph that first needed it, and goes with that graph. So no other may find it
-    there (pytorch issue 193402). Dropping every stream's would break the caller's own graphs.
+    there (pytorch issue 193402). Dropping every stream's would break the caller's own graphs. Torch 2.11 drops none,
+    so there the shared one outlives every graph.
     """
     with warnings.catch_warnings(action="ignore"):  # that the graph is empty
         empty = torch.cuda.CUDAGraph()

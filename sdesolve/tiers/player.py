@@ -31,7 +31,7 @@ A script that holds a number that changes with each solve never repays that.
 _MOST_PLAYERS = 8
 
 MOST_BYTES = 1 << 29
-"""The most that the scripts of all kept players may take together. Their graphs take up to twice that."""
+"""The most that the scripts of all kept players may take together. Their graphs and buffers take up to twice that."""
 
 
 class Rows(NamedTuple):
