@@ -33,7 +33,7 @@ def initial_kl(posterior: Posterior, initial: Distribution, *, generator: Genera
     require_initial(initial, like)
     initial, t0 = _unwrapped(initial), posterior.interval(like)[0]
     if isinstance(posterior, Gaussian) and isinstance(initial, Normal | MultivariateNormal):
-        mean, root = posterior._marginal(t0, like)
+        mean, root = posterior._first_marginal(like)
         if isinstance(initial, Normal):
             spread = total(root.variance(like) / initial.variance)
         else:

@@ -24,20 +24,26 @@ class Blocks:
     """The smoother's layout. A full covariance is one block of d components, and a diagonal one is d blocks of one."""
 
     full: bool
+    size: int
     dtype: torch.dtype
 
     def vector(self, x: Tensor) -> Tensor:
         """From (..., d)."""
-        x = x.to(self.dtype)
-        return x[..., None, :, None] if self.full else x[..., None, None]
+        return x.to(self.dtype).reshape(-1, self.size if self.full else 1, 1)
 
     def matrix(self, matrix: Tensor) -> Tensor:
         """From (..., d, d)."""
-        return matrix.to(self.dtype)[..., None, :, :] if self.full else self.vector(matrix.diagonal(dim1=-2, dim2=-1))
+        if self.full:
+            return matrix.to(self.dtype).reshape(-1, self.size, self.size)
+        return self.vector(matrix.diagonal(dim1=-2, dim2=-1))
 
     def diagonal_matrix(self, diagonal: Tensor) -> Tensor:
         """From (..., d)."""
         return self.matrix(diagonal.diag_embed()) if self.full else self.vector(diagonal)
+
+    def number(self, x: Tensor) -> Tensor:
+        """From one number for each state to one for each block."""
+        return x.flatten() if self.full else x.flatten().repeat_interleave(self.size)
 
 
 class Linearisation:
@@ -52,7 +58,11 @@ class Linearisation:
         """Where to linearise, out of at most `sweeps` tries. The first is the mean under the SDE's noise alone."""
 
         def mean_under(sde: Linear) -> Tensor:
-            return smooth(sde, self._times, first, evidence)[1].mean.reshape(-1, *like.shape).to(like.dtype)
+            return (
+                smooth(sde, self._blocks.number(self._times), first, evidence)[1]
+                .mean.reshape(-1, *like.shape)
+                .to(like.dtype)
+            )
 
         path = first.mean.reshape(like.shape).to(like.dtype).expand(len(self._times), -1, -1)
         D = self._covariance(path)
@@ -75,18 +85,15 @@ class Linearisation:
             path = torch.lerp(path, mean, share)
         return best
 
-    def _by_stretch(self, x: Tensor) -> Tensor:
-        return x.unflatten(0, self._gaps.shape)
-
     def _covariance(self, path: Tensor) -> Tensor:
         """D."""
         z = _middles(path)
         noise = self._prior.noise(self._prior.diffusion(self._middles, z), z)
         noise = Root(noise.scale.to(self._blocks.dtype), noise.correlation)
         if not self._blocks.full or noise.correlation is WHITE:
-            return self._by_stretch(self._blocks.diagonal_matrix(noise.variance(z)))
+            return self._blocks.diagonal_matrix(noise.variance(z))
         G = noise.dense(z)
-        return self._by_stretch(self._blocks.matrix(G @ G.mT))
+        return self._blocks.matrix(G.bmm(G.mT))
 
     def about(self, path: Tensor) -> Linear:
         """The linear SDE about a path. It has a graph, so that training sees how the SDE moves its own posterior."""
@@ -94,7 +101,7 @@ class Linearisation:
         with recording(), PrimitiveLayers():
             z = watched(_middles(path))
             f = self._prior.drift(self._middles, z)
-        require_finite("The drift f(t, y)", self._by_stretch(f).transpose(0, 1))
+        require_finite("The drift f(t, y)", f.unflatten(0, self._gaps.shape).transpose(0, 1))
         learns = torch.is_grad_enabled() and any(leaf is not z for leaf in leaves(f))
         with torch.set_grad_enabled(learns and self._blocks.full):  # a diagonal's graph would be as large as J's
             rows = _jacobian_rows(f, z)
@@ -103,19 +110,19 @@ class Linearisation:
                 require_sound_graph("f", [f], A, since)
             else:
                 A = self._blocks.vector(torch.stack([row[:, i].clone() for i, row in enumerate(rows)], 1))
-        b = self._blocks.vector(f if learns else f.detach()) - A @ self._blocks.vector(z.detach())
-        return Linear(self._by_stretch(A), self._by_stretch(b), self._covariance(path))
+        b = self._blocks.vector(f if learns else f.detach()) - A.bmm(self._blocks.vector(z.detach()))
+        return Linear(A, b, self._covariance(path))
 
     def _misfit(self, sde: Linear, path: Tensor) -> Tensor:
         """Roughly, the KL divergence between the linear SDE and the true one along a path, for each stretch: (B,)."""
         z = _middles(path)
-        f, z = (self._by_stretch(self._blocks.vector(x)) for x in (self._prior.drift(self._middles, z), z))
+        f, z = (self._blocks.vector(x) for x in (self._prior.drift(self._middles, z), z))
         variance = sde.D.diagonal(dim1=-2, dim2=-1)
-        terms = (f - sde.A @ z - sde.b)[..., 0].square() / variance * self._gaps[..., None, None] / 2
+        terms = (f - sde.A.bmm(z) - sde.b)[..., 0].square() / variance * self._blocks.number(self._gaps)[:, None] / 2
         if not self._prior.sde.additive:
             terms = terms + (self._covariance(path).diagonal(dim1=-2, dim2=-1) / variance).log().square() / 4
         counted = self._gaps > 0
-        return terms.sum((2, 3)).masked_fill(~counted, 0).sum(0) / counted.sum(0)
+        return terms.reshape(*counted.shape, -1).sum(2).masked_fill(~counted, 0).sum(0) / counted.sum(0)
 
 
 def _middles(path: Tensor) -> Tensor:

@@ -144,6 +144,9 @@ class Gaussian(Posterior):
     def _marginal(self, t: Tensor, like: Tensor) -> tuple[Tensor, Root]:
         """m, which broadcasts to the state, and S."""
 
+    def _first_marginal(self, like: Tensor) -> tuple[Tensor, Root]:
+        return self._marginal(self.interval(like)[0], like)
+
     def _sample(self, eps: Tensor, t: Tensor) -> Tensor:
         mean, root = self._marginal(t, eps)
         return mean + root.apply(eps)

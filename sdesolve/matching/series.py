@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from abc import abstractmethod
 from typing import Any, Literal
 
 import torch
@@ -10,75 +11,83 @@ from torch.distributions import Distribution, MultivariateNormal
 
 from ..checks import check_choice
 from .checks import NumericalError, broadcasts, require, require_finite, require_initial, require_layout, seen_entries
-from .correlation import WHITE
 from .linearisation import Blocks, Linearisation
 from .posterior import Gaussian, Motion, Posterior
 from .prior import Prior
 from .root import Root
 from .sampling import Generators, draw
-from .smoother import Belief, Evidence, Stretch, condition, each, path_kl, retreat, smooth
+from .smoother import Belief, Evidence, Stretch, each, smooth
 from .times import Times, require_within, series_times
 
 FULL_UP_TO = 32  # components, for covariance="auto". A full covariance costs their cube at every observation
 
 
-def _cholesky(covariance: Tensor) -> Tensor:
+def _cholesky(covariance: Tensor, members: int) -> Tensor:
     root, failed = torch.linalg.cholesky_ex((covariance + covariance.mT) / 2)
     repair = "The drift may be far too unstable for these gaps, or the evidence's scale far too small."
-    require(failed == 0, "The posterior's covariance is not positive definite", repair, NumericalError)
+    require(
+        failed.view(members, -1) == 0, "The posterior's covariance is not positive definite", repair, NumericalError
+    )
     return root
 
 
 class _Stretches(Gaussian):
-    """Marginals from one stretch for each member. `_stretch` says which."""
+    """Marginals from one stretch for each member."""
 
+    _blocks: Blocks
+
+    @abstractmethod
     def _stretch(self, t: Tensor) -> Stretch:
-        raise NotImplementedError
+        """The stretch in which each member is at its time."""
 
     def _marginal(self, t: Tensor, like: Tensor) -> tuple[Tensor, Root]:
-        marginal, _ = self._stretch(t).at(t)
-        mean, root = marginal.mean.reshape(like.shape).to(like.dtype), _cholesky(marginal.covariance).to(like.dtype)
-        if root.shape[-1] == 1:
-            return mean, Root(root.reshape(like.shape), WHITE)
-        return mean, Root.of_matrix("The posterior's covariance", root[:, 0], like.shape[1:])
+        marginal, _ = self._stretch(t).at(self._blocks.number(t))
+        return _mean_and_root(marginal, like)
 
     def _motion(self, eps: Tensor, t: Tensor) -> Motion:
         # Under the linear SDE the posterior's drift is known. The velocity is that drift less its own score term.
         stretch = self._stretch(t)
-        (A, b, D), (marginal, later) = stretch.sde, stretch.at(t)
-        root, noise = _cholesky(marginal.covariance), eps.to(b.dtype).reshape(b.shape)
-        z = marginal.mean + root @ noise
+        (A, b, D), (marginal, later) = stretch.sde, stretch.at(self._blocks.number(t))
+        root, noise = _cholesky(marginal.covariance, len(eps)), self._blocks.vector(eps)
+        z = marginal.mean + root.bmm(noise)
         score = -torch.linalg.solve_triangular(root.mT, noise, upper=True)
-        pull = later.pull - later.precision @ z
-        steering = D @ pull
-        velocity = A @ z + b + steering - D @ score / 2
+        pull = later.pull - later.precision.bmm(z)
+        steering = D.bmm(pull)
+        velocity = A.bmm(z) + b + steering - D.bmm(score) / 2
         linear_integrand = pull * steering / 2
         return Motion(*(part.reshape(eps.shape).to(eps.dtype) for part in (z, velocity, score, linear_integrand)))
+
+
+def _mean_and_root(marginal: Belief, like: Tensor) -> tuple[Tensor, Root]:
+    mean = marginal.mean.reshape(like.shape).to(like.dtype)
+    root = _cholesky(marginal.covariance, len(like)).to(like.dtype)
+    if root.shape[-1] == 1:
+        return mean, Root(root.reshape(like.shape))
+    return mean, Root.of_matrix("The posterior's covariance", root, like.shape[1:])
 
 
 class _Pieces(_Stretches):
     """Every stretch of every member, as one batch. Only how the SDE differs from the linear one is sampled."""
 
-    def __init__(self, stretches: Stretch, like: Tensor) -> None:
-        t0, t1 = stretches.t0[:, 0], stretches.t1[:, 0]
+    def __init__(self, stretches: Stretch, blocks: Blocks, like: Tensor) -> None:
+        t0, t1 = (t.reshape(len(like), -1)[:, 0] for t in (stretches.t0, stretches.t1))
         super().__init__(t0, torch.where(t1 > t0, t1, t0.nextafter(t0 + 1)), like)  # empty ones do not count
-        self._stretches = stretches
+        self._stretches, self._blocks = stretches, blocks
 
     def _stretch(self, t: Tensor) -> Stretch:
         return self._stretches
 
     def _closed_form(self, weights: Tensor | None, generator: Generators) -> Tensor:
-        stretch = self._stretches
-        start = condition(stretch.before, retreat(stretch.after, stretch.step))
-        return path_kl(start, stretch.step, stretch.after).sum(1).to(self._template(None).dtype)
+        like = self._template(None)
+        return self._stretches.path_kl().view(len(like), -1).sum(1).to(like.dtype)
 
     def _spread(self, uniform: Tensor) -> tuple[Tensor, Tensor]:
-        """Near a precise observation the integrand grows like 1 / (k^2 + a(1-a)), and so does this density.
+        """Near a precise observation the integrand grows like 1 / (floor + a(1-a)), and so does this density.
 
-        1 / k^2 is the noise over the stretch, as a multiple of the variance of what comes after.
+        The floor is the variance of what comes after the stretch, as a share of the noise over it.
         """
-        sde, after = self._stretches.sde, self._stretches.after
-        sharpness = (sde.D * after.precision).detach().sum((2, 3)).amax(1) * (self.t1 - self.t0)
+        D, precision = self._stretches.sde.D.detach(), self._stretches.after.precision.detach()
+        sharpness = (D * precision).sum((1, 2)).view(len(uniform), -1).amax(1) * (self.t1 - self.t0)
         floor = 1 / (sharpness + 1e-3)
         radius = (1 + 4 * floor).sqrt()
         reach = (1 + radius).log() - (4 * floor).log() / 2  # atanh(1 / radius)
@@ -136,7 +145,7 @@ class Series(_Stretches):
         like = values.new_zeros(len(values), values.shape[2] if matrix is None else matrix.shape[1])
         super().__init__(self.times[:, 0], self.times[:, -1], like)
         full = covariance == "full" or (covariance == "auto" and like.shape[1] <= FULL_UP_TO)
-        self._blocks = Blocks(full, self.times.dtype)
+        self._blocks = Blocks(full, like.shape[1], self.times.dtype)
 
         seen = seen_entries("values", values, mask, present)
         evidence = self._evidence(values, scale, seen, matrix)
@@ -144,11 +153,10 @@ class Series(_Stretches):
         prior = Prior(sde, self.t1 - self.t0, copies=self.times.shape[1] - 1)
         linearisation = Linearisation(prior, self.times.mT, self._blocks)
         linear = linearisation.about(linearisation.best_path(first, evidence, like, sweeps))
-        self._stretches, self._marginals = smooth(linear, self.times.mT, first, evidence)
-        repair = "The drift may be far too unstable for these gaps."
-        require_finite("The posterior's mean", self._marginals.mean.transpose(0, 1), repair)
+        self._stretches, self._marginals = smooth(linear, self._blocks.number(self.times.mT), first, evidence)
         variance = self._marginals.covariance.diagonal(dim1=-2, dim2=-1)
         self.mean, self.variance = (self._by_member(x, like) for x in (self._marginals.mean, variance))
+        require_finite("The posterior's mean", self.mean, "The drift may be far too unstable for these gaps.")
 
     def _by_member(self, x: Tensor, like: Tensor) -> Tensor:
         """One number for each time, member and component, as (B, T, d)."""
@@ -178,14 +186,20 @@ class Series(_Stretches):
         else:
             covariance = self._blocks.diagonal_matrix(initial.variance.expand_as(like))
         require_finite("The variance of initial", covariance)
-        return Belief(mean[None].to(like.device), covariance[None].to(like.device))
+        return Belief(mean.to(like.device), covariance.to(like.device))
 
     def _stretch(self, t: Tensor) -> Stretch:
         require_within(t, self.t0, self.t1)
         starts = self.times[:, :-1].contiguous()
         index = torch.searchsorted(starts, t.detach()[:, None].contiguous(), right=True)[:, 0] - 1
         members = torch.arange(len(t), device=t.device)
-        return each(lambda x: x[index.clamp_min(0), members], self._stretches)
+        rows = torch.arange(len(self._stretches.t0), device=t.device).view(starts.shape[1], len(t), -1)
+        chosen = rows[index.clamp_min(0), members].flatten()
+        return each(lambda x: x[chosen], self._stretches)
+
+    def _first_marginal(self, like: Tensor) -> tuple[Tensor, Root]:
+        chains = len(self._marginals.mean) // self.times.shape[1]
+        return _mean_and_root(each(lambda x: x[:chains], self._marginals), like)
 
     def _motion(self, eps: Tensor, t: Tensor) -> Motion:
         return super()._motion(eps, t)._replace(known=None)
@@ -193,11 +207,10 @@ class Series(_Stretches):
     def _pieces(self) -> tuple[Posterior, Tensor]:
         counted = self.times.diff(dim=1).mT > 0
         like = self._template(None).repeat(len(counted), 1)
-        return _Pieces(each(lambda x: x.flatten(0, 1), self._stretches), like), counted
+        return _Pieces(self._stretches, self._blocks, like), counted
 
     def _samples(self, times: Tensor, like: Tensor, generator: Generators) -> Tensor:
         if not torch.equal(times, self.times):
             return super()._samples(times, like, generator)
-        mean, covariance = each(lambda x: x.transpose(0, 1), self._marginals)
-        eps = draw(torch.randn, self.mean, generator).to(mean.dtype).reshape(mean.shape)
-        return (mean + _cholesky(covariance) @ eps).reshape(self.mean.shape).to(like.dtype)
+        eps = self._blocks.vector(draw(torch.randn, self.mean, generator).transpose(0, 1))
+        return self._by_member(self._marginals.mean + _cholesky(self._marginals.covariance, 1).bmm(eps), like)

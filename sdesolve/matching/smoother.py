@@ -1,7 +1,9 @@
 """The exact posterior of a linear SDE, dz = (A z + b) dt + G dW, given Gaussian evidence at a series of times.
 
-Vectors are columns, (..., d, 1). Time is axis 0, and is walked as a tree, in about log2(T) batched steps (after
-Sarkka and Garcia-Fernandez, 2021). No covariance is inverted, so noise and evidence may both be singular.
+Matrices are (N, d, d) and vectors are columns, (N, d, 1). For a series, axis 0 holds every chain at the first time,
+then every chain at the second, and so on. These matrices are small, so the count of operations sets the cost: that is
+why products are spelled `bmm`, and why time is walked as a tree, in about log2(T) batched steps (after Sarkka and
+Garcia-Fernandez, 2021). No covariance is inverted, so noise and evidence may both be singular.
 """
 
 from __future__ import annotations
@@ -54,7 +56,7 @@ class Link(NamedTuple):
 
 
 class Stretch(NamedTuple):
-    """All that the posterior between two neighbouring times depends on. Its leading axes are (member, block)."""
+    """All that the posterior between two neighbouring times depends on."""
 
     t0: Tensor
     t1: Tensor
@@ -62,13 +64,29 @@ class Stretch(NamedTuple):
     before: Belief  # at t0, given the evidence up to there
     step: Transition  # from t0 to t1
     after: Evidence  # at t1, of the evidence from there on
+    start: Belief  # at t0, given all the evidence
 
     def at(self, t: Tensor) -> tuple[Belief, Evidence]:
-        """The marginal at t, and the evidence there of all that comes later."""
-        steps = transition(self.sde, torch.stack([t[:, None] - self.t0, self.t1 - t[:, None]]).clamp_min(0))
-        since, until = each(lambda x: x[0], steps), each(lambda x: x[1], steps)
+        """The marginal at t, (N,), and the evidence there of all that comes later."""
+        twice = each(lambda x: torch.cat([x, x]), self.sde)
+        since, until = _parts(transition(twice, torch.cat([t - self.t0, self.t1 - t]).clamp_min(0)), len(t))
         later = retreat(self.after, until)
         return condition(advance(self.before, since), later), later
+
+    def path_kl(self) -> Tensor:
+        """The KL divergence from the posterior's paths over this stretch to the SDE's own, given their start.
+
+        Given the end too they are the same, so it is that between the two laws of the end.
+        """
+        step, after = self.step, self.after
+        damping = _damping(step.covariance, after.precision)
+        weight = damping.bmm(step.covariance).bmm(damping.mT)
+        unsteered_end = step.shift.baddbmm(step.matrix, self.start.mean)
+        pull = after.pull.baddbmm(after.precision, unsteered_end, alpha=-1)
+        sensitivity = after.precision.bmm(step.matrix)
+        second_moment = pull.bmm(pull.mT).baddbmm(sensitivity.bmm(self.start.covariance), sensitivity.mT)
+        shrinking = (damping.diagonal(dim1=1, dim2=2) - 1).sum(1) - torch.linalg.slogdet(damping).logabsdet
+        return (shrinking + (weight * second_moment).sum((1, 2))) / 2
 
 
 def each(function: Callable[..., Any], first: Group, *others: Group) -> Group:
@@ -80,66 +98,61 @@ def each(function: Callable[..., Any], first: Group, *others: Group) -> Group:
     return getattr(first, "_make", tuple)(parts)
 
 
+def _parts(group: Group, head: int) -> tuple[Group, Group]:
+    """The first `head` rows, and the rest."""
+    return each(lambda x: x[:head], group), each(lambda x: x[head:], group)
+
+
+def _joined(*groups: Group) -> Group:
+    return each(lambda *parts: torch.cat(parts), *groups)
+
+
 def _identity(matrix: Tensor) -> Tensor:
     return torch.eye(matrix.shape[-1], dtype=matrix.dtype, device=matrix.device)
 
 
 def transition(sde: Linear, duration: Tensor) -> Transition:
     """A Taylor series over a short step, which is then doubled. Unlike Van Loan's exponential, it suits a stiff A."""
-    duration = duration[..., None, None]
-    reach = float((sde.A.detach() * duration.detach()).abs().sum(-1).max())
+    duration, identity = duration[:, None, None], _identity(sde.A).expand_as(sde.A)
+    reach = float((sde.A * duration).detach().abs().sum(2).max())
     if reach == 0 and not sde.A.requires_grad:
-        return Transition(_identity(sde.A).expand_as(sde.A), sde.b * duration, sde.D * duration)
+        return Transition(identity, sde.b * duration, sde.D * duration)
     doublings = math.ceil(math.log2(max(1, reach / TAYLOR_REACH)))
-    A, b, D = (part * (duration / 2**doublings) for part in sde)
-    identity = _identity(A).expand_as(A)
-    integral, covariance = identity, D
+    short = duration / 2**doublings
+    A, b, D = (part * short for part in sde)
+    integral, covariance, half_D = identity, D, D / 2
     for order in range(TAYLOR_ORDER, 1, -1):
-        integral = torch.add(identity, A @ integral, alpha=1 / order)
-        moved = A @ covariance
-        covariance = torch.add(D, moved + moved.mT, alpha=1 / order)
-    step = Transition(identity + A @ integral, integral @ b, covariance)
+        integral = identity.baddbmm(A, integral, alpha=1 / order)
+        half = half_D.baddbmm(A, covariance, alpha=1 / order)
+        covariance = half + half.mT
+    step = Transition(identity.baddbmm(A, integral), integral.bmm(b), covariance)
     for _ in range(doublings):
-        step = Transition(step.matrix @ step.matrix, *advance(Belief(step.shift, step.covariance), step))
+        step = Transition(step.matrix.bmm(step.matrix), *advance(Belief(step.shift, step.covariance), step))
     return step
 
 
 def advance(belief: Belief, step: Transition) -> Belief:
-    covariance = step.matrix @ belief.covariance @ step.matrix.mT + step.covariance
-    return Belief(step.matrix @ belief.mean + step.shift, covariance)
+    covariance = step.covariance.baddbmm(step.matrix.bmm(belief.covariance), step.matrix.mT)
+    return Belief(step.shift.baddbmm(step.matrix, belief.mean), covariance)
 
 
 def _damping(covariance: Tensor, precision: Tensor) -> Tensor:
     """(I + covariance precision)^-1, the share of a belief that survives some evidence."""
-    matrix = _identity(covariance) + covariance @ precision
+    matrix = _identity(covariance).baddbmm(covariance, precision)
     return 1 / matrix if matrix.shape[-1] == 1 else torch.linalg.inv_ex(matrix).inverse
 
 
 def condition(belief: Belief, evidence: Evidence, damping: Tensor | None = None) -> Belief:
     damping = _damping(belief.covariance, evidence.precision) if damping is None else damping
-    covariance = damping @ belief.covariance
-    return Belief(damping @ belief.mean + covariance @ evidence.pull, covariance)
+    return Belief(damping.bmm(belief.mean.baddbmm(belief.covariance, evidence.pull)), damping.bmm(belief.covariance))
 
 
 def retreat(evidence: Evidence, step: Transition, damping: Tensor | None = None) -> Evidence:
     """What evidence at the end of a transition says of its start."""
     damping = _damping(step.covariance, evidence.precision) if damping is None else damping
-    back = (damping @ step.matrix).mT
-    return Evidence(back @ (evidence.pull - evidence.precision @ step.shift), back @ evidence.precision @ step.matrix)
-
-
-def path_kl(start: Belief, step: Transition, evidence: Evidence) -> Tensor:
-    """The mean KL divergence from the paths that are steered by evidence at the end of a step, to the SDE's own.
-
-    Given both ends they are the same, so it is that between the two laws of the end, given the start.
-    """
-    damping = _damping(step.covariance, evidence.precision)
-    weight = damping @ step.covariance @ damping.mT
-    pull = evidence.pull - evidence.precision @ (step.matrix @ start.mean + step.shift)
-    sensitivity = evidence.precision @ step.matrix
-    second_moment = pull @ pull.mT + sensitivity @ start.covariance @ sensitivity.mT
-    shrinking = (damping.diagonal(dim1=-2, dim2=-1) - 1).sum(-1) - torch.linalg.slogdet(damping).logabsdet
-    return (shrinking + (weight * second_moment).sum((-2, -1))) / 2
+    back = damping.bmm(step.matrix).mT
+    pull = evidence.pull.baddbmm(evidence.precision, step.shift, alpha=-1)
+    return Evidence(back.bmm(pull), back.bmm(evidence.precision).bmm(step.matrix))
 
 
 def _through(belief: Belief, link: Link, damping: Tensor | None = None) -> Belief:
@@ -150,46 +163,43 @@ def _back_through(evidence: Evidence, link: Link, damping: Tensor | None = None)
     return each(torch.add, link.evidence, retreat(evidence, link.transition, damping))
 
 
-def _join(first: Link, second: Link) -> Link:
+def _chained(first: Link, second: Link) -> Link:
     matrix, shift, covariance = first.transition
     damping = _damping(covariance, second.evidence.precision)
     moved = _through(Belief(shift, covariance), second, damping)
-    step = Transition(second.transition.matrix @ damping @ matrix, *moved)
+    step = Transition(second.transition.matrix.bmm(damping).bmm(matrix), *moved)
     return Link(_back_through(second.evidence, first, damping), step)
 
 
-def messages(links: Link, first: Belief, last: Evidence) -> tuple[Belief, Evidence]:
+def _messages(links: Link, first: Belief, last: Evidence) -> tuple[Belief, Evidence]:
     """For each link, the belief at its start given all before, and the evidence at its end of all after.
 
-    `first` and `last` are those of the whole chain, with one entry on axis 0.
+    `first` and `last` are those of the whole chains. Neighbouring links are chained, and the half as many are solved.
     """
-    count = len(links.evidence.pull)
-    if count == 1:
+    chains, rows = len(first.mean), len(links.evidence.pull)
+    if rows == chains:
         return first, last
-    paired = count - count % 2
-    left, right = each(lambda x: x[0:paired:2], links), each(lambda x: x[1:paired:2], links)
-    joined = _join(left, right)
-    if count % 2:
-        joined = each(lambda pairs, x: torch.cat([pairs, x[paired:]]), joined, links)
-    before, after = messages(joined, first, last)
-    before_left, after_right = each(lambda x: x[: paired // 2], (before, after))
-    lefts = before_left, _back_through(after_right, right)
-    rights = _through(before_left, left), after_right
-
-    def interleave(left: Tensor, right: Tensor, coarse: Tensor) -> Tensor:
-        pairs = torch.stack([left, right], 1).flatten(0, 1)
-        return torch.cat([pairs, coarse[-1:]]) if count % 2 else pairs
-
-    return each(interleave, lefts, rights, (before, after))
+    if rows // chains % 2:
+        links, odd = _parts(links, rows - chains)
+        before, after = _messages(links, first, _back_through(last, odd))
+        latest = each(lambda x: x[-chains:], (before, links))
+        return _joined((before, after), (_through(*latest), last))
+    order = torch.arange(rows, device=first.mean.device).view(-1, 2, chains).transpose(0, 1).flatten()
+    left, right = _parts(each(lambda x: x.index_select(0, order), links), rows // 2)
+    before, after = _messages(_chained(left, right), first, last)
+    found = _joined((before, _back_through(after, right)), (_through(before, left), after))
+    back = order.argsort()
+    return each(lambda x: x.index_select(0, back), found)
 
 
 def smooth(sde: Linear, times: Tensor, first: Belief, evidence: Evidence) -> tuple[Stretch, Belief]:
-    """The stretches between times (T, B), as (T - 1, B, ...), and the marginals at those times, (T, B, ...)."""
-    times = times[..., None]
-    own, last = each(lambda x: x[:-1], evidence), each(lambda x: x[-1:], evidence)
-    steps = transition(sde, times.diff(dim=0))
-    predicted, after = messages(Link(own, steps), first, last)
+    """The stretches between the times, and the marginals at them. `first` is the belief before any evidence."""
+    chains = len(first.mean)
+    t0, t1 = times[:-chains], times[chains:]
+    own, last = _parts(evidence, len(t0))
+    steps = transition(sde, t1 - t0)
+    predicted, after = _messages(Link(own, steps), first, last)
     before = condition(predicted, own)
-    start = condition(each(lambda x: x[:1], before), retreat(*each(lambda x: x[:1], (after, steps))))
-    marginals = each(lambda head, tail: torch.cat([head, tail]), start, condition(advance(before, steps), after))
-    return Stretch(times[:-1], times[1:], sde, before, steps, after), marginals
+    start = condition(before, retreat(after, steps))
+    final = advance(*each(lambda x: x[-chains:], (before, steps)))
+    return Stretch(t0, t1, sde, before, steps, after, start), _joined(start, condition(final, last))
