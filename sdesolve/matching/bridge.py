@@ -86,7 +86,9 @@ class Bridge(_Between):
         m = (1-a) x0 + a x1 + a(1-a) mu
         s = delta + a(1-a) sigma
 
-    `loss` first adapts it to the SDE, as `under` describes.
+    `loss` uses `bridge.under(sde)`, whose noise is correlated as the SDE's is and turns with the drift. Without
+    `delta`, its scale near each observation is that of the SDE's own bridge, as it must be for a finite KL, and the
+    corrections shape it in between.
 
     Args:
         corrections: a `Polynomial`, which is the cheap route: nothing is differentiated through the network.
@@ -131,13 +133,7 @@ class Bridge(_Between):
         self.delta, self.turning = delta, turning
         self.correlation = correlation_of(noise_operator)
 
-    def under(self, sde: Any) -> Posterior:
-        """This bridge, adapted to an SDE.
-
-        Its noise is correlated as the SDE's is, and turns with the drift. Without `delta`, its scale near each
-        observation is that of the SDE's own bridge, as it must be for a finite KL. The corrections shape it between.
-        """
-        prior = Prior(sde, self.t1 - self.t0)
+    def _under(self, prior: Prior) -> Posterior:
         last = prior.invertible_noise(torch.lerp(self.t0, self.t1, 1 - INSET), self.x1)
         if self.delta is not None:
             increment = last.scale.abs() * self._length.sqrt()

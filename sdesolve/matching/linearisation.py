@@ -58,11 +58,8 @@ class Linearisation:
         """Where to linearise, out of at most `sweeps` tries. The first is the mean under the SDE's noise alone."""
 
         def mean_under(sde: Linear) -> Tensor:
-            return (
-                smooth(sde, self._blocks.number(self._times), first, evidence)[1]
-                .mean.reshape(-1, *like.shape)
-                .to(like.dtype)
-            )
+            _, marginals = smooth(sde, self._blocks.number(self._times), first, evidence)
+            return marginals.mean.reshape(-1, *like.shape).to(like.dtype)
 
         path = first.mean.reshape(like.shape).to(like.dtype).expand(len(self._times), -1, -1)
         D = self._covariance(path)

@@ -126,7 +126,8 @@ def loss(
             raise ValueError("A Series takes no weights: its loss is weighed against the likelihood of its evidence.")
         like = posterior._template(t)
         generator = list(generator) * copies if isinstance(generator, Sequence) else generator
-    posterior, prior = posterior.under(sde), Prior(sde, length, copies)
+    prior = Prior(sde, length, copies)
+    posterior = posterior._under(prior)
 
     t0, t1 = posterior.interval(like)
     result = like.new_zeros(len(like))

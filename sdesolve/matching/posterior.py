@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from .checks import require, require_layout, require_state, same_shape
+from .prior import Prior
 from .root import Root
 from .sampling import Generators, components, draw, total
 from .times import Times, as_times, is_within, narrowed, per_member
@@ -69,6 +70,9 @@ class Posterior(ABC):
 
     def under(self, sde: Any) -> Posterior:
         """The posterior that `loss` uses with this SDE. Only a `Bridge` differs from itself."""
+        return self._under(Prior(sde, self.t1 - self.t0))
+
+    def _under(self, prior: Prior) -> Posterior:
         return self
 
     def _checked_times(self, name: str, state: Tensor, t: Times) -> Tensor:

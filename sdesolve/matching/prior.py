@@ -39,6 +39,7 @@ class Prior:
             )
         self.correlation = correlation_of(self.sde.operator)
         self._length, self._copies = length.min(), copies
+        self._shared: tuple[Tensor, Root] | None = None  # the last matrix g that all members shared
 
     def _time(self, t: Tensor, z: Tensor) -> Tensor:
         return column(narrowed(t, z, self._length.to(t.device)), z)
@@ -91,7 +92,12 @@ class Prior:
         require_finite("g", g)
         if self.sde.noise_type == "diagonal":
             return Root(g, self.correlation)
-        return Root.of_matrix("g", g, like.shape[1:])
+        if self._shared is not None and _same_matrix(g, self._shared[0]):
+            return self._shared[1]  # with its factors
+        noise = Root.of_matrix("g", g, like.shape[1:])
+        if len(g) == 1 and (torch.is_grad_enabled() or not g.requires_grad):
+            self._shared = g, noise
+        return noise
 
     def invertible_noise(self, t: Tensor, z: Tensor) -> Root:
         return invertible(self.noise(self.diffusion(t, z), z))
@@ -114,6 +120,14 @@ class Prior:
             require_apart("The SDE", "time", lambda t: self.both(t, z), t, elsewhere)
             if not self.sde.additive:
                 require_smooth_between("g", "the state", lambda z: self.diffusion(t, z), z, z.roll(1, 0))
+
+
+def _same_matrix(g: Tensor, other: Tensor) -> bool:
+    """Whether they have the same values and the same gradients."""
+    if g.requires_grad or other.requires_grad:
+        one_source = g._base is not None and g._base is other._base and g.is_set_to(other)
+        return one_source and g.requires_grad == other.requires_grad
+    return g.dtype == other.dtype and torch.equal(g, other)
 
 
 def invertible(noise: Root) -> Root:
