@@ -7,7 +7,6 @@ import pytest
 import torch
 
 import sdesolve
-from sdesolve import matching
 
 from .agreement import assert_same_law
 from .peers import HAS_DIFFRAX, agreement, jax_task, torch_task, with_diffrax
@@ -137,17 +136,3 @@ def test_tree_queries(race, device, shape):
         evaluate = jax.jit(lambda a, b: tree.evaluate(a, b))
         peers["diffrax"] = lambda: jax.block_until_ready([evaluate(*step) for step in steps])
     race(lambda: queries(sdesolve), peers, 10, agree=lambda a, b: assert_same_law(a[0].ravel(), b[0].ravel()))
-
-
-@pytest.mark.parametrize("paths", [64, 4096])
-def test_matching_loss(race, device, paths):
-    """A gradient of the path KL. No peer has matching: they get it by solving, here in 32 steps."""
-    _, peers = both(MLP, paths, device, lambda x, *args: x.sdeint(*args, method="euler", dt=DT, logqp=True), True, 32)
-    sde, x0 = MLP.sde(device), torch.tensor(MLP.y0(paths), device=device)
-    net = torch.nn.Sequential(torch.nn.Linear(32, 64), torch.nn.Tanh(), torch.nn.Linear(64, 96)).to(device)
-
-    def ours():
-        coefficients = net(torch.cat([x0, -x0], 1)).view(paths, 2, 3, 16).unbind(1)
-        matching.loss(sde, matching.Bridge(matching.Polynomial(*coefficients), x0, -x0)).sum().backward()
-
-    race(ours, peers, 2)

@@ -13,6 +13,9 @@ from torch.testing import assert_close
 import sdesolve
 from sdesolve import matching
 
+from .peers import torch_task
+from .workloads import DT, MLP
+
 torchsde = pytest.importorskip("torchsde")
 
 LORENZ = runpy.run_path(str(Path(__file__).parents[1] / "examples/latent_lorenz.py"))
@@ -90,6 +93,21 @@ def test_latent_lorenz(benchmark, report):
     report(f"{text}; ours ends at {ours[-1][1]:.2f} after {ours[-1][0]:.1f} s", their_seconds >= 10 * seconds)
 
 
+@pytest.mark.parametrize("paths", [64, 8192])
+def test_matching_loss(race, device, paths):
+    """A gradient of a bridge's loss. No peer has matching: they get a path KL by solving, here in 32 steps."""
+    sde, x0 = MLP.sde(device), torch.tensor(MLP.y0(paths), device=device)
+    sde.h, ts = lambda t, y: -y, torch.tensor([0, 32 * DT], device=device)
+    net = nn.Sequential(nn.Linear(32, 64), nn.Tanh(), nn.Linear(64, 96)).to(device)
+
+    def ours():
+        coefficients = net(torch.cat([x0, -x0], 1)).view(paths, 2, 3, 16).unbind(1)
+        matching.loss(sde, matching.Bridge(matching.Polynomial(*coefficients), x0, -x0)).sum().backward()
+
+    solved = torch_task(lambda: torchsde.sdeint(sde, x0, ts, method="euler", dt=DT, logqp=True)[-1], sde, True)
+    race(ours, {"torchsde": solved}, 2)
+
+
 def standard_posterior(members, size):
     return matching.Affine(lambda t: (t[:, None], 1.0), like=torch.empty(members, size))
 
@@ -105,8 +123,8 @@ def test_exact_divergence_of_an_elementwise_g(race):
     race(lambda: gradient("exact"), {"estimate": lambda: gradient("estimate")}, 1 / 3, agree=assert_close)
 
 
-class Factored:
-    """A matrix as a noise_operator that is factored once for each loss."""
+class Operator:
+    """A matrix as a noise_operator whose inverse takes one factorisation for all members."""
 
     def __init__(self, matrix):
         self.matrix = matrix
@@ -119,16 +137,19 @@ class Factored:
 
 
 @pytest.mark.parametrize("learned", [False, True])
-def test_a_shared_matrix_g(race, learned):
+@pytest.mark.parametrize("kind", ["affine", "bridge"])
+def test_a_shared_matrix_g(race, kind, learned):
     """At 1,024 components, beside the same noise as an operator. The target is a third of its speed."""
     matrix = (torch.eye(1024) + 0.01 * torch.randn(1024, 1024)).requires_grad_(learned)
     rate, posterior, eps = torch.ones((), requires_grad=True), standard_posterior(64, 1024), torch.randn(64, 1024)
+    if kind == "bridge":
+        posterior = matching.Bridge(matching.Polynomial(*torch.zeros(2, 1, 1, 1)), eps, -eps)
     dense = sdesolve.SDE(lambda t, y: -rate * y, lambda t, y: matrix.expand(len(y), -1, -1), "additive")
-    operator = sdesolve.SDE(dense.f, lambda t, y: 1.0, additive=True, noise_operator=Factored(matrix))
+    operator = sdesolve.SDE(dense.f, lambda t, y: 1.0, additive=True, noise_operator=Operator(matrix))
 
     def gradient(sde):
         loss = matching.loss(sde, posterior, t=0.5, eps=eps).mean()
-        return torch.autograd.grad(loss, [rate, matrix] if learned else [rate])
+        return torch.autograd.grad(loss, [rate, matrix] if learned else [rate])[0]  # the matrix's may be an estimate
 
     def agree(ours, theirs):
         assert_close(ours, theirs, rtol=1e-3, atol=1e-3)

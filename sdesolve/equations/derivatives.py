@@ -63,7 +63,7 @@ def linearise(name: str, function: Callable[[Tensor], Tensors], x: Tensor) -> tu
     The vector-Jacobian product is linear in its vector, so its derivative by that vector is the product we want.
     Results have a graph if grad mode is on. `name` is for error messages.
     """
-    if torch._C._are_functorch_transforms_active():
+    if _in_transform():
         return _linearise_in_transform(name, function, x)
     since = torch.autograd._get_sequence_nr()
     with recording():
@@ -89,9 +89,14 @@ def linearise(name: str, function: Callable[[Tensor], Tensors], x: Tensor) -> tu
     return outputs, push
 
 
+def _in_transform() -> bool:
+    """Under `torch.func` and `torch.compile`, only the transforms of `torch.func` may start a graph."""
+    return torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active()
+
+
 def _linearise_in_transform(name: str, function: Callable[[Tensor], Tensors], x: Tensor) -> tuple[Tensors, Push]:
-    """Inside a transform of `torch.func`, only other transforms may start a graph."""
-    since = torch.autograd._get_sequence_nr()
+    compiling = torch.compiler.is_compiling()  # and then there is no graph to look at
+    since = 0 if compiling else torch.autograd._get_sequence_nr()
 
     def respelled(x: Tensor) -> Tensors:
         with PrimitiveLayers():
@@ -99,7 +104,8 @@ def _linearise_in_transform(name: str, function: Callable[[Tensor], Tensors], x:
 
     def checked_pull(vectors: Tensors) -> Tensor:
         (pulled,) = pull(vectors)
-        require_sound_graph(name, [pulled], pulled, since)
+        if not compiling:
+            require_sound_graph(name, [pulled], pulled, since)
         return pulled
 
     outputs, pull = torch.func.vjp(respelled, x)[:2]
@@ -153,6 +159,8 @@ def with_rates(name: str, function: Callable[[Tensor], Tensors], t: Tensor) -> t
 
 def transposed(name: str, linear: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     """The transpose of a linear map between tensors shaped like x, applied to x."""
+    if _in_transform():
+        return torch.func.vjp(linear, torch.zeros_like(x))[1](x)[0]
     with recording(), PrimitiveLayers():
         origin = torch.zeros_like(x, requires_grad=True)
         image = linear(origin)

@@ -161,7 +161,8 @@ class _Adapted(_Between):
         if not self._bridge.turning or components(eps) == 1:
             return None
         noise = Root(self._gathered.scale.abs() * root.scale.sign(), root.correlation)
-        rate = turned(lambda z: self._prior.drift(t, z), mean, noise, eps)
+        turn = torch.compiler.disable(turned) if torch.compiler.is_compiling() else turned  # it calls autograd
+        rate = turn(lambda z: self._prior.drift(t, z), mean, noise, eps)
         return root.apply(rate) * self._length
 
 

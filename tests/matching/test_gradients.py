@@ -128,3 +128,14 @@ class Skip(nn.Module):
 def test_a_layer_that_would_be_silently_wrong_is_refused(layer, message, place, make_sde):
     with pytest.raises(ValueError, match=message):
         loss_with(Net(layer()), place, make_sde)()
+
+
+def test_a_compiled_loss_has_the_eager_gradient(make_sde):
+    net, x, zeros = Net(nn.LayerNorm([2, 8])), torch.randn(3, 2), torch.zeros(1, 1, 2)
+    sde = make_sde(lambda t, y: y * y.flip(1).sin(), lambda t, y: 2 + net(y, t))
+
+    def loss():
+        return matching.loss(sde, matching.Bridge(matching.Polynomial(zeros, zeros), x, -x), t=0.3, eps=x).sum()
+
+    compiled = torch.compile(loss, backend="eager")
+    assert_close(*(torch.autograd.grad(each(), net.first.weight) for each in (loss, compiled)))
