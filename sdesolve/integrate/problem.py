@@ -16,6 +16,7 @@ from sdekernels import table
 from ..checks import check_backend, read_times, working_dtype
 from ..equations.calculus import Converted
 from ..equations.coefficients import Coefficients
+from ..equations.decisions import decided_unseen
 from ..equations.logqp import WithDivergence
 from ..equations.structure import Trials
 from ..noise.seeds import resolve
@@ -184,6 +185,7 @@ class Problem:
             settles="after_step" in sde.methods,
             stops="stop" in sde.methods,
             jumps="rate" in sde.methods,
+            decided_unseen=decided_unseen(self.trials),
         )
 
     def with_stages(self, stages: int) -> Problem:

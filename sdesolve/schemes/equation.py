@@ -48,6 +48,7 @@ class Equation(NamedTuple):
     settles: bool = False  # there is an after_step
     stops: bool = False
     jumps: bool = False
+    decided_unseen: bool = False  # the state may decide on stops or jumps in ways that have no derivative
     call: Callable[..., Sequence[Value]] = _unbound
     matvec: Callable[[Value, Value], Value] = _unbound
 

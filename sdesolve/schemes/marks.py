@@ -110,13 +110,19 @@ def _stop_on_the_way(
 
     decided_by_chance = marks.running
     if not sde.jumps:  # with no noise either, the stop is an ODE's event, which has a gradient
-        decided_by_chance = decided_by_chance & (total(abs(g if sde.matrix else g + slope * 0), y0) > 0)
+        whole_g = g if sde.matrix else g + slope * 0  # a diagonal g may lack the members' axis
+        decided_by_chance = decided_by_chance & (total(abs(whole_g), y0) > 0)
     y = where(marks.running & ~crossed, y1, where(timed & kept, hit, y0))
     return y, marks._replace(
         stopped=where(crossed, 1, marks.stopped),
         steps=where(marks.running, marks.steps + where(crossed, fraction, 1), marks.steps),
-        witness=marks.witness + where(decided_by_chance, c1 * u, 0),
+        witness=marks.witness + where(decided_by_chance, _witnessed(sde, c1, y1) * u, 0),
     )
+
+
+def _witnessed(sde: Equation, decider: Value, y: Value) -> Value:
+    """If a decider's derivative may hide its dependence on the state, every component of that counts as deciding."""
+    return decider + total(y * y + y, y) if sde.decided_unseen else decider
 
 
 def _transposed(sde: Equation, g: Value, slope: Value) -> Value:
@@ -136,7 +142,7 @@ def _watch_for_jump(sde: Equation, s: Step, y: Value, marks: Marks, active: Valu
     return marks._replace(
         remaining=where(active & ~ruled_out, time_left, marks.remaining),
         chance=u,
-        witness=marks.witness + where(active, rate * u, 0),
+        witness=marks.witness + where(active, _witnessed(sde, rate, y) * u, 0),
     )
 
 

@@ -257,6 +257,7 @@ def test_a_combination_that_is_not_supported_is_refused_by_name(extras, options,
     [
         ({}, lambda t, y: y[:, 0] > 1, "stop returned a condition"),
         ({}, lambda t, y: 1 - y, r"stop returned shape \(3, 2\)"),
+        ({}, lambda t, y: 1 - y.detach()[:, 0], "stop takes y out of autograd"),
         ({}, 1.0, "stop must be a function"),
         ({"after_step": lambda t, y: y.sum()}, None, r"after_step returned shape \(\)"),
         ({"after_step": lambda t, y: None}, None, "after_step must return a tensor"),

@@ -123,13 +123,15 @@ def test_gradients_are_those_of_finite_differences_in_every_mode_and_to_second_o
 
 
 @pytest.mark.parametrize("options", [{"tier": "trajectory"}, {"backend": "torch"}], ids=str)
-@pytest.mark.parametrize("through_state", [False, True])
-def test_a_gradient_that_moves_the_rate_is_an_error(through_state, options):
-    def rate(t, y):
-        return y.abs() if through_state else sde.level
-
-    sde = SDE(lambda t, y: sde.level * y, lambda t, y: 0.1, jumps=Jumps(rate, lambda t, y, z: z))
-    sde.level = torch.nn.Parameter(torch.ones(()))
+@pytest.mark.parametrize(
+    "rate",
+    [None, lambda t, y: y.abs(), lambda t, y: torch.where(y > 1, 3.0, 1.0), lambda t, y: y.detach().abs()],
+    ids=["itself", "smoothly", "by a threshold", "detached"],
+)
+def test_a_gradient_that_moves_the_rate_is_an_error(rate, options):
+    level = torch.nn.Parameter(torch.ones(()))
+    sde = SDE(lambda t, y: level * y, lambda t, y: 0.1, jumps=Jumps(rate or level, lambda t, y, z: z))
+    sde.level = level
     ys = sdeint(sde, torch.ones(9), [0, 1], dt=0.1, method="euler", **options)
     with pytest.raises(RuntimeError, match="the parameter level would be biased: it moves the rate of the jumps"):
         ys.mul_(2).sum().backward()
