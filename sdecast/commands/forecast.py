@@ -47,7 +47,8 @@ def forecast(
         settings["boundary"] = _open_given(boundary, layout.names, "boundary") if boundary else dataset
     available = times_of(dataset, layout.calendar)
     times = parse_inits(init, available, layout.calendar) if init else available[[available.argmax()]]
-    write_forecast(loaded, at_times(dataset, times, layout.calendar), out, places=places, **settings, progress=True)
+    initial = at_times(dataset, times, layout.calendar)
+    write_forecast(loaded, initial, out, places=places, past=dataset, **settings, progress=True)
     if ranks.rank() == 0:
         print(f"Wrote {out}: {settings['members']} members from {layout.calendar.span(times)}")
 

@@ -40,7 +40,8 @@ def train(
     from ..storage import checkpoint, ranks
     from ..storage.claim import claimed, protect_inputs
     from ..storage.files import fresh_folder
-    from ..training.fit import inherited, train_model
+    from ..training.fit import train_model
+    from ..training.origin import inherited
     from .evaluate import evaluate
 
     with ExitStack() as stack:
@@ -56,7 +57,8 @@ def train(
             data_file = ranks.on_first(lambda: _demo_data(config))
             started = time.monotonic()
         paths = data or [str(data_file)]
-        dataset = open_data(paths, source.inputs if source else _inputs(config), every)
+        own = source is not None and not source.config.subsets and config.variables in (None, source.config.variables)
+        dataset = open_data(paths, source.inputs if source and own else _inputs(config), every)
         model = train_model(dataset, config, static, source, out, resume=resume, progress=True, started=started)
 
         def finish() -> None:
@@ -81,7 +83,7 @@ def _check_output(out: Path, resume: bool, overwrite: bool) -> Config | None:
 
     if (out / checkpoint.NAME).exists():
         if resume:
-            return Config(**checkpoint.read(out)[0]["config"])
+            return Config.from_json(checkpoint.read(out)[0]["config"])
         if not overwrite:
             raise FileExistsError(
                 f"{out} holds an unfinished run. Pass --resume to go on, or --overwrite to start anew."
@@ -119,7 +121,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         "--overwrite": {},
     }
     flags |= cli.flags_of(Config())
-    for flag in "--variables", "--forcing":
+    for flag in "--variables", "--forcing", "--subsets":
         flags[flag] |= {"type": str, "nargs": "+", "metavar": "NAME"}
     flags["--bounds"] |= cli.BY_NAME
     cli.run(cli.Parser("train", __doc__, flags), train, argv)

@@ -14,6 +14,9 @@ _PAPER_METHOD = {
     "horizon": 1,
     "calibrate": False,
     "scheme": "euler",
+    "memory": 0,
+    "envelope": False,
+    "spectral_weight": 0.0,
 }
 _PAPER_UNET = {"kind": "paper", "widths": (64, 64, 64), "blocks": 4}
 _SMALL_UNET = {"kind": "gated", "widths": (32, 32, 32, 32), "blocks": 1}

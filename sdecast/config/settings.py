@@ -14,9 +14,13 @@ CHOICES = {
     "method": ("sde", "flow"),
     "noise": (None, "scalar", "cell", "field", "state"),
     "optimiser": ("matrix", "adamw"),
+    "envelope": (None, True, False),
     "precision": ("auto", "float32"),
     "scheme": (None, *EVALUATIONS),
 }
+
+UNRECORDED = {"memory": 0, "envelope": False, "spectral_weight": 0.0}
+"""What a stored run had, if its record lacks the setting, as those of version 0.1 do."""
 
 
 @dataclass(frozen=True)
@@ -60,8 +64,14 @@ class Config:
         periodic: Whether a y-x grid wraps on both axes. By default only SQG runs do.
         method: sde, or flow for the baseline: autoregressive flow matching at the data's interval.
         transport: Give the drift a term for advection by a learned flow.
+        pairs: Its stream functions, unless both axes wrap. By default four for each channel, and at most 32.
         drift: The U-Net that adds to the transport term, or is the whole drift.
         mirror: On a globe, let the drift's U-Net learn each hemisphere from the other too.
+        memory: How many earlier states a forecast may use. By default 4 on a globe, and else 0.
+        envelope: Keep the energy at each scale, and global means, within the range of the data. By default, unless
+            both axes wrap or the model is driven.
+        subsets: For a model that others will start from: groups of variables, such as z500,t850. Each sample shows
+            one of them, or all the variables.
         posterior: The U-Net that corrects the bridge between two states. With kind none the bridge is linear.
         terms: The length of the bridge's polynomials in time.
         observation_noise: The bridge's standard deviation at the data, over the typical change in one interval.
@@ -72,6 +82,7 @@ class Config:
             grows to explain whatever the drift has yet to learn, and then hides that from the drift.
         deterministic: Forecast without noise.
         matching_share: The part of the time spent on SDE Matching. The rest trains on CRPS through the solver.
+        spectral_weight: The weight, beside the CRPS, of the members' error in log power. By default, 0.1 on a globe.
         horizon: The number of intervals that validation, and the last stage of CRPS training, forecast.
         validation_starts: The forecasts in one validation. By default 12, or fewer if the minutes are short.
         calibrate: End by fitting the noise to the validation period's errors.
@@ -117,11 +128,23 @@ class Config:
     boundary: int = 0
     bounds: dict[str, list[float | None]] | None = None
     validation_starts: int | None = None
+    pairs: int | None = None
+    memory: int | None = None
+    envelope: bool | None = None
+    spectral_weight: float | None = None
+    subsets: list[str] | None = None
+
+    @classmethod
+    def from_json(cls, record: dict[str, Any]) -> "Config":
+        return cls(**(UNRECORDED | record))
 
     def __post_init__(self) -> None:
         for name in "variables", "forcing":
             if getattr(self, name) is not None:
                 object.__setattr__(self, name, _names(getattr(self, name)) or None)
+        if self.subsets is not None:
+            groups = [self.subsets] if isinstance(self.subsets, str) else self.subsets
+            object.__setattr__(self, "subsets", [",".join(_names(group)) for group in groups] or None)
         if self.bounds is not None:
             object.__setattr__(self, "bounds", _ranges(self.bounds))
         for name in "valid_from", "test_from":
@@ -157,6 +180,12 @@ class Config:
         check_number("hold_noise", self.hold_noise, most=1)
         if self.validation_starts is not None:
             check_count("validation_starts", self.validation_starts, most=10_000)
+        if self.pairs is not None:
+            check_count("pairs", self.pairs, most=1024)
+        if self.memory is not None:
+            check_count("memory", self.memory, least=0, most=64)
+        if self.spectral_weight is not None:
+            check_number("spectral_weight", self.spectral_weight)
         check_count("boundary", self.boundary, least=0)
         check_seed(self.seed)
         for name, most in {"batch_size": 65_536, "terms": 32, "horizon": 100, "warm_up": 10**6}.items():

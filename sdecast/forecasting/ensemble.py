@@ -53,24 +53,31 @@ def stream_batch(
         return
     times = np.array([start.time for start, _ in batch])
     seeds = [start.seed(seed, number) for start, number in batch]
-    given = _given(batch, knots(later[-1], dynamics.blueprint.interval)) if dynamics.blueprint.driven else ()
-    forecast = dynamics.rollout(initial, times, later / HOUR, seeds, stepping, *given)
+    blueprint, given, past = dynamics.blueprint, None, None
+    distinct, rows = _courses(batch)
+    if blueprint.driven:
+        needed = knots(later[-1], blueprint.interval)
+        given = torch.from_numpy(np.stack([start.given(number, needed) for start, number in distinct]))
+    if any(start.past for start, _ in distinct):
+        past = torch.from_numpy(np.stack([start.earlier(number, len(blueprint.lags)) for start, number in distinct]))
+    forecast = dynamics.rollout(initial, times, later / HOUR, seeds, stepping, given, rows, past)
     for lead, fields in zip(later, forecast, strict=True):
         if not fields.sum().isfinite() and not fields.isfinite().all():  # The sum is quicker, but can overflow.
             raise FloatingPointError(_divergence(dynamics, batch, fields, lead))
         yield fields
 
 
-def _given(batch: Sequence[Member], leads: np.ndarray) -> tuple[Tensor, list[int]]:
-    """The distinct courses that these members follow, and each member's among them."""
+def _courses(batch: Sequence[Member]) -> tuple[list[Member], list[int]]:
+    """One member for each distinct course that these follow, and each member's course among them."""
     row_of: dict[tuple, int] = {}
-    courses, rows = [], []
+    courses: list[Member] = []
+    rows = []
     for start, number in batch:
         row = row_of.setdefault((id(start), start.variant(number)), len(courses))
         if row == len(courses):
-            courses.append(start.given(number, leads))
+            courses.append((start, number))
         rows.append(row)
-    return torch.from_numpy(np.stack(courses)), rows
+    return courses, rows
 
 
 def _divergence(dynamics: Forecaster, batch: Sequence[Member], fields: Tensor, lead: np.timedelta64) -> str:

@@ -50,6 +50,7 @@ class Request:
         forcing: xr.Dataset | None = None,
         boundary: xr.Dataset | None = None,
         places: Places | None = None,
+        past: xr.Dataset | None = None,
     ):
         check_count("members", members)
         check_seed(seed)
@@ -60,6 +61,9 @@ class Request:
         check_steps(self.leads, stepping)
         self.initial = regridded(as_data(initial), layout)
         self.times = times_of(self.initial, layout.calendar)
+        self.past = self.initial
+        if past is not None and blueprint.config.memory:
+            self.past = regridded(as_data(past), layout)
         self.forcing = Supply.of_forcing(blueprint, initial if forcing is None else forcing)
         self.boundary = Supply.of_boundary(blueprint, initial if boundary is None else boundary)
         for name, data, supply in ("forcing", forcing, self.forcing), ("boundary", boundary, self.boundary):
@@ -80,7 +84,7 @@ class Request:
 
     @cached_property
     def starts(self) -> list[Start]:
-        return read_starts(self.dynamics, self.initial, self.leads[-1], self.forcing, self.boundary)
+        return read_starts(self.dynamics, self.initial, self.leads[-1], self.forcing, self.boundary, self.past)
 
     def batches(self, processes: int = 1) -> Tiling:
         """Batches that fit the device, and are enough to keep all `processes` busy."""
@@ -167,6 +171,7 @@ class Request:
             "model": digest([*weights, asdict(dynamics.blueprint)]),
             "initial times": digest([self.times]),
             "initial states": digest(part for start in self.starts for part in (start.states, start.trajectory)),
+            "earlier states": digest(states for start in self.starts for states in start.past),
             "forcing or boundary": digest(part for course in courses for part in (course.values, course.leads)),
             "names and layout": digest(
                 [self.sample.to_dict(data=False), *map(np.asarray, self.sample.coords.values())]

@@ -86,6 +86,7 @@ class Model:
         forcing: xr.Dataset | None = None,
         boundary: xr.Dataset | None = None,
         places: Places | None = None,
+        past: xr.Dataset | None = None,
     ) -> xr.Dataset:
         """An ensemble forecast from each time (and trajectory) of `initial`.
 
@@ -100,13 +101,15 @@ class Model:
             forcing, boundary: For a model that was trained with them, data or a forecast that cover every lead.
                 They are interpolated in time, and regridded if need be.
             places: Pairs of latitude and longitude (on a plane, of y and x). The result holds only these points.
+            past: Data that hold earlier states, from which no forecast starts. A model with memory uses those of the
+                last few intervals before each start that it finds here or in `initial`.
 
         Returns:
             The variables with the names, units and spatial layout of `initial`, and the leading dimensions
             ([trajectory,] time, number, prediction_timedelta), where `time` is the initial time.
         """
         stepping = self.stepping_for(method, dt)
-        request = Request(self.dynamics, initial, leads, members, seed, stepping, forcing, boundary, places)
+        request = Request(self.dynamics, initial, leads, members, seed, stepping, forcing, boundary, places, past)
         return request.in_memory(progress)
 
     def interpolate(
@@ -153,7 +156,7 @@ class Model:
         supplies, by_time = self._supplies(data), []
         for time, reach in zip(distinct, self.reach(data, distinct, leads[-1]), strict=True):
             initial = at_times(data, np.array([time]), self.layout.calendar)
-            by_time.append(read_starts(self.dynamics, initial, reach, *supplies))
+            by_time.append(read_starts(self.dynamics, initial, reach, *supplies, past=data))
         starts = [by_time[index][run] for run, index in zip(runs, back, strict=True)]
         return stream_ensembles(self.dynamics, starts, leads, members, seed, stepping)
 

@@ -28,6 +28,7 @@ def write_forecast(
     forcing: xr.Dataset | None = None,
     boundary: xr.Dataset | None = None,
     places: Places | None = None,
+    past: xr.Dataset | None = None,
     keep: str | Iterable[str] = "members",
     above: Thresholds | None = None,
     below: Thresholds | None = None,
@@ -42,7 +43,7 @@ def write_forecast(
 
     Args:
         out: A name that ends in .nc or .zarr.
-        initial, leads, members, seed, method, dt, forcing, boundary, places, progress: As for `Model.forecast`.
+        initial, leads, members, seed, method, dt, forcing, boundary, places, past, progress: As for `Model.forecast`.
         keep: Any of "members", "mean" and "spread", the unbiased standard deviation.
         above, below: Thresholds for each variable, in the units of `initial`, such as {"t2m": [300, 305]}.
             The share of the members beyond each is written.
@@ -51,8 +52,8 @@ def write_forecast(
     """
     out = Path(out).expanduser()
     check_dataset_output(out, overwrite or resume)
-    protect_inputs([out], [initial, forcing, boundary])
+    protect_inputs([out], [initial, forcing, boundary, past])
     stepping = model.stepping_for(method, dt)
-    request = Request(model.dynamics, initial, leads, members, seed, stepping, forcing, boundary, places)
+    request = Request(model.dynamics, initial, leads, members, seed, stepping, forcing, boundary, places, past)
     summary = Summary.of(keep, above or {}, below or {}, request.sample, request.members)
     write(request, summary, out, overwrite, resume, progress)

@@ -41,7 +41,8 @@ class Conditioning(nn.Module):
         self.register_buffer("tides", tides.contiguous(), persistent=False)
         self.register_buffer("static", torch.zeros(len(blueprint.static), *grid.shape))
         self.register_buffer("seasons", torch.zeros(SEASONS, 2))
-        self.place_features = len(position) + len(blueprint.static)
+        self.flags = len(blueprint.layout.channels) if blueprint.config.subsets else 0
+        self.place_features = len(position) + len(blueprint.static) + self.flags
         self.time_features = TIME_FEATURES if self.timed else 0
 
     def fit_static(self, fields: np.ndarray) -> None:
@@ -64,9 +65,14 @@ class Conditioning(nn.Module):
     def clock(self, times: np.ndarray) -> Tensor:
         return torch.from_numpy(self.calendar.clock(times)).float()
 
-    def place(self, mirrored: bool = False) -> Tensor:
-        """Position and static fields: (1, place_features, y, x)."""
-        return torch.cat([self.position, self.static.flip(-2) if mirrored else self.static])[None]
+    def place(self, mirrored: bool = False, hidden: Tensor | None = None) -> Tensor:
+        """Position, static fields and, with subsets, which channels are `hidden`: (1 or member, feature, y, x)."""
+        fixed = torch.cat([self.position, self.static.flip(-2) if mirrored else self.static])[None]
+        if not self.flags:
+            return fixed
+        flags = fixed.new_zeros(1, self.flags) if hidden is None else hidden
+        planes = flags[..., None, None].expand(-1, -1, *fixed.shape[2:])
+        return torch.cat([fixed.expand(len(flags), -1, -1, -1), planes], 1)
 
     def time(self, clock: Tensor) -> Tensor:
         """The daily and half-daily waves of local solar time, and the season: (member, time_features, y, x)."""
@@ -77,8 +83,9 @@ class Conditioning(nn.Module):
         solar = hour_of_day[:, None, None, None] * (math.pi / 12) + self.longitude
         waves = torch.cat([solar, 2 * solar], 1)
         day = hour_of_year * (SEASONS / self.year_hours)
-        today, tomorrow = self.seasons[day.long() % SEASONS], self.seasons[(day.long() + 1) % SEASONS]
-        season = today.lerp(tomorrow, day.frac()[:, None])[..., None, None].expand(-1, -1, *shape)
+        whole = day.floor()  # The past can reach back before the year's start.
+        today, tomorrow = self.seasons[whole.long() % SEASONS], self.seasons[(whole.long() + 1) % SEASONS]
+        season = today.lerp(tomorrow, (day - whole)[:, None])[..., None, None].expand(-1, -1, *shape)
         return torch.cat([waves.sin() * self.tides, waves.cos() * self.tides, season], 1)
 
 

@@ -1,7 +1,7 @@
 """The learned SDE, dz = h(z, t) dt + g(z, t) L dW, and its posterior between two states. Time is in hours."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from operator import attrgetter
 
 import numpy as np
@@ -14,8 +14,10 @@ from sdesolve import matching
 from ..config.stepping import EVALUATIONS, Stepping
 from .blueprint import Blueprint
 from .compiling import Coefficient
+from .envelope import Envelope
 from .forecaster import Forecaster, as_lead, without_noise
 from .given import Context
+from .memory import Memory
 from .mirror import Mirror
 from .modes import Modes
 from .networks import Conditioned
@@ -27,9 +29,11 @@ TREE_INTERVALS = 128
 
 
 class Dynamics(Forecaster):
-    """The drift is a sum of up to three terms, each the change in one interval:
+    """The drift is a sum of up to four terms, each the change in one interval:
 
-    h = (transport(z, t) + U-Net(z, t, given) + linear response to the given fields) / unit_hours
+    h = (transport(z, t) + U-Net(z, t, given) + linear response to the given fields + memory) / unit_hours
+
+    An `Envelope` may bound it.
     """
 
     continuous = True
@@ -41,13 +45,13 @@ class Dynamics(Forecaster):
         self.bridged = True
         self.schemes = ("euler",) if config.noise == "state" else tuple(EVALUATIONS)
         torus = all(grid.periodic)
-        modes = Modes(grid) if config.correlated or (config.transport and not torus) else None
+        modes = Modes(grid) if config.correlated or config.envelope or (config.transport and not torus) else None
 
         self.transport: TorusTransport | SphereTransport | None = None
         if config.transport and torus:
             self.transport = TorusTransport(layout.shape)
         elif config.transport and modes is not None:
-            self.transport = SphereTransport(grid, channels, modes, known)
+            self.transport = SphereTransport(grid, channels, modes, known, config.pairs)
 
         inputs = self.normaliser.features + known.time_features + self.given.features
         self.network = self.posterior = None
@@ -60,6 +64,10 @@ class Dynamics(Forecaster):
                 config.posterior, inputs + channels, outputs, known.place_features, grid.periodic
             )
 
+        self.memory = Memory(blueprint, self.normaliser.features, known) if config.memory else None
+        if config.envelope and modes is not None:
+            self.envelope = Envelope(blueprint, modes)
+
         features = known.place_features + known.time_features + self.given.forced
         if config.noise == "state":
             features += 2 * self.normaliser.features
@@ -68,34 +76,73 @@ class Dynamics(Forecaster):
 
     def drift(self, context: Context) -> Coefficient:
         """h, whose time is the lead. What does not depend on the state or the lead is computed once, here."""
-        normaliser, known, unit_hours = self.normaliser, self.conditioning, self.blueprint.unit_hours
-        anomaly_size = normaliser.anomaly_size()
-        transport = None if self.transport is None else self.transport.drift(normaliser, known)
-        network = None
-        if self.network is not None and self.mirror is not None:
-            network = self.mirror.around(self.network, known, self.precision, context.flipped)
-        elif self.network is not None:
-            network = self.network.at_place(known.place(), self.precision)
+        normaliser, envelope, memory = self.normaliser, self.envelope, self.memory
+        learned, recalled, usual = self._learned(context), self._recalled(context), normaliser.usual()
 
-        def h(t: Tensor, z: Tensor) -> Tensor:
-            z, given = self.settled(z, context, t)
-            time = known.time(context.clock + as_lead(t, z))
-            terms = []
-            if transport is not None:
-                terms.append(transport(z, time))
-            if network is not None:
-                terms.append(network(normaliser.views(z), time, *self.given.views(z, given, anomaly_size)))
-            if given is not None:
-                terms.append(self.given.drift(z, given))
-            return normaliser.filled(sum(terms[1:], terms[0])) / unit_hours
+        def h(t: Tensor, raw: Tensor) -> Tensor:
+            lead = as_lead(t, raw)
+            z, given = self.settled(raw, context, t)
+            pull = None
+            if envelope is not None and context.limits is not None:
+                z = envelope.shrunk(z, context.limits, usual)
+                pull = (z - raw) / self.interval_hours
+            change = learned(z, self.conditioning.time(context.clock + lead), given)
+            if memory is not None and recalled is not None:
+                change = change + memory.forcing(recalled, lead / self.interval_hours)
+            rate = normaliser.filled(change) / self.blueprint.unit_hours
+            return rate if pull is None else rate + pull
 
         return h
+
+    def _learned(self, context: Context) -> Callable[[Tensor, Tensor, Tensor | None], Tensor]:
+        """The change in `unit_hours` as a function of the state, the time features and the given fields."""
+        normaliser, known = self.normaliser, self.conditioning
+        anomaly_size = normaliser.anomaly_size()
+        transport = None if self.transport is None else self.transport.drift(normaliser, known, context.hidden)
+        network = None
+        if self.network is not None and self.mirror is not None:
+            network = self.mirror.around(self.network, known, self.precision, context)
+        elif self.network is not None:
+            network = self.network.at_place(known.place(hidden=context.hidden), self.precision)
+
+        def learned(z: Tensor, time: Tensor, given: Tensor | None) -> Tensor:
+            terms = []
+            if transport is not None:
+                terms.append(transport(context.shown(z), time))
+            if network is not None:
+                views = context.shown(normaliser.views(z))
+                terms.append(network(views, time, *self.given.views(z, given, anomaly_size)))
+            if given is not None:
+                terms.append(self.given.drift(z, given))
+            return sum(terms[1:], terms[0])
+
+        return learned
+
+    def _recalled(self, context: Context) -> Tensor | None:
+        """The memory of each member at lead 0, found once for each course. None if there is no past."""
+        if self.memory is None or context.past is None or context.known is None or context.firsts is None:
+            return None
+        own, known = context.of_members(context.firsts), self.conditioning
+        misses = self._misses(context.past, own) * context.known[..., None, None, None]
+        features = [own.shown(self.normaliser.views(context.past[:, 0])), known.time(own.clock)]
+        return self.memory.start(misses, features, known, own)[context.rows]
+
+    @torch.no_grad()
+    def _misses(self, past: Tensor, context: Context) -> Tensor:
+        """What the drift leaves unexplained of each earlier interval, by the midpoint rule: (course, lag, ...)."""
+        later, earlier = past[:, :-1].transpose(0, 1), past[:, 1:].transpose(0, 1)
+        hours = self.interval_hours * (torch.arange(len(later), device=past.device) + 0.5)
+        each = context.repeated(len(later))
+        time = self.conditioning.time(each.clock - hours.repeat_interleave(len(past))[:, None])
+        expected = self._learned(each)(((later + earlier) / 2).flatten(0, 1), time, None)
+        seen = (later - earlier).flatten(0, 1) * (self.blueprint.unit_hours / self.interval_hours)
+        return each.shown(self.normaliser.filled(seen - expected)).view(later.shape).transpose(0, 1)
 
     def _log_spread(self, z: Tensor, context: Context, lead: Tensor) -> Tensor:
         if self.noise.network is None:
             return self.noise.log_spread(None)
         known = self.conditioning
-        features = [known.place().expand(len(z), -1, -1, -1), known.time(context.clock + lead)]
+        features = [known.place(hidden=context.hidden).expand(len(z), -1, -1, -1), known.time(context.clock + lead)]
         if self.given.forced and (given := self.given.at(context, lead)) is not None:
             features.append(given[:, : self.given.forced])
         if self.noise.kind == "state":
@@ -109,6 +156,10 @@ class Dynamics(Forecaster):
         def g(t: Tensor, z: Tensor) -> Tensor:
             lead = as_lead(t, z)
             log_spread = self._log_spread(z, context, lead) + self.noise.log_growth(lead / self.interval_hours)
+            if self.memory is not None and context.known is not None:
+                log_spread = log_spread + self.memory.log_spread(
+                    context.known[context.rows], lead / self.interval_hours
+                )
             return log_spread.exp() / root_hours
 
         additive = self.noise.kind != "state"
@@ -125,7 +176,7 @@ class Dynamics(Forecaster):
         spread = self._log_spread(middle, context, halfway)[:, None] + math.log(intervals) / 2
         polynomial = matching.Polynomial(torch.zeros_like(spread), spread)
         if self.posterior is not None:
-            network = self.posterior.at_place(known.place(), self.precision)
+            network = self.posterior.at_place(known.place(hidden=context.hidden), self.precision)
             given = self.given.views(middle, self.given.at(context, halfway), self.normaliser.anomaly_size())
             outputs = network(self.normaliser.views(middle), known.time(context.clock + halfway), *given, z1 - z0)
             mean, log_scale = outputs.unflatten(1, (2, config.terms, -1)).unbind(1)

@@ -3,6 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -15,6 +16,7 @@ from ..data.layout import Layout
 from .blueprint import Blueprint
 from .compiling import Coefficient, Compiler
 from .conditioning import Conditioning
+from .envelope import Envelope
 from .given import Context, Given
 from .normaliser import Normaliser
 
@@ -26,7 +28,8 @@ class Forecaster(nn.Module, ABC):
 
     A driven model also takes `given`: its forcing's channels and then, if it has a boundary, the state's, in physical
     units at 0, 1, 2, ... intervals from the start, as (course, knot, channel, y, x). Member i follows the course
-    `rows[i]`, or by default course i.
+    `rows[i]`, or by default course i. A model with memory likewise takes a `past`: the fields 1, 2, ... intervals
+    before the start, as (course, lag, channel, y, x), with NaN for those that are not at hand.
 
     Attributes:
         continuous: Whether it forecasts at any lead, or only at multiples of its interval.
@@ -50,6 +53,7 @@ class Forecaster(nn.Module, ABC):
         self.normaliser = Normaliser(blueprint.layout, blueprint.bounds)
         self.conditioning = Conditioning(blueprint)
         self.given = Given(blueprint)
+        self.envelope: Envelope | None = None
 
     @property
     def device(self) -> torch.device:
@@ -80,12 +84,13 @@ class Forecaster(nn.Module, ABC):
         stepping: Stepping,
         given: Tensor | None = None,
         rows: Sequence[int] | np.ndarray | None = None,
+        past: Tensor | None = None,
     ) -> Iterator[Tensor]:
         """The forecast at each of the rising, positive leads `hours`. Where it has diverged, it is NaN or infinite.
 
         Member i starts at `times[i]` and takes its noise from `seeds[i]`.
         """
-        z0, context = self.started(fields, times, given, rows)
+        z0, context = self.started(fields, times, given, rows, past)
         low, high = self.normaliser.sound_range(z0)
         for lead, z in zip(hours, self.solve(z0, context, hours, seeds, stepping), strict=True):
             corrected = self.normaliser.corrected(z, lead / self.interval_hours)
@@ -99,24 +104,38 @@ class Forecaster(nn.Module, ABC):
         times: np.ndarray,
         given: Tensor | None = None,
         rows: Sequence[int] | np.ndarray | None = None,
+        past: Tensor | None = None,
     ) -> tuple[Tensor, Context]:
-        """The state and its context, on the model's device."""
+        """The state and its context, on the model's device. `fields` may have a second axis of times from the start."""
         z, clock = self.normaliser.encode(fields.to(self.device)), self.conditioning.clock(times).to(self.device)
-        if not self.blueprint.driven:
-            return z, Context(clock)
+        z0 = z[:, 0] if z.ndim == 5 else z
+        context = Context(clock)
+        if self.envelope is not None:
+            context = replace(context, limits=self.envelope.limits(z0, self.normaliser.usual()))
+        if not self.blueprint.driven and past is None:
+            return z, context
+        courses = np.arange(len(z)) if rows is None else np.asarray(rows)
+        firsts = torch.from_numpy(np.unique(courses, return_index=True)[1]).to(self.device)
+        context = replace(context, rows=torch.from_numpy(courses).to(self.device), firsts=firsts)
+        if past is not None:
+            past, latest = past.to(self.device), z0[firsts, None]
+            known = past.isfinite().flatten(2).any(2).cumprod(1)
+            earlier = torch.where(known.bool()[..., None, None, None], self.normaliser.encode(past), latest)
+            return z, replace(context, past=torch.cat([latest, earlier], 1), known=known.to(z.dtype))
         if given is None:
             raise ValueError("This model needs its forcing or boundary, and none was given.")
-        given, courses = given.to(self.device), np.arange(len(z)) if rows is None else np.asarray(rows)
-        first_members = np.unique(courses, return_index=True)[1].tolist()
+        given = given.to(self.device)
         forcing, boundary = given[:, :, : self.given.forced], given[:, :, self.given.forced :]
         states = self.normaliser.encode(boundary) if self.given.guided else None
-        encoded = self.given.encode(forcing, states, self.normaliser.usual(), clock[first_members])
-        return z, Context(clock, encoded, torch.from_numpy(courses).to(self.device))
+        return z, replace(context, given=self.given.encode(forcing, states, self.normaliser.usual(), clock[firsts]))
 
     def settled(self, z: Tensor, context: Context, lead: Tensor | float) -> tuple[Tensor, Tensor | None]:
-        """The state with the cells set that the solver does not decide, and the given fields, at `lead` hours."""
+        """The state with all set that the solver does not decide, and the given fields, at `lead` hours."""
         given = self.given.at(context, as_lead(lead, z)) if context.given is not None else None
-        return self.normaliser.filled(self.given.imposed(z, context, given)), given
+        z = self.normaliser.filled(self.given.imposed(z, context, given))
+        if self.envelope is not None and context.limits is not None:
+            z = self.envelope.centred(z, context.limits)
+        return z, given
 
     def take_over(self, other: "Forecaster") -> None:
         """Copy another's weights and normalisation, but not its calibration. A dropped posterior starts afresh."""

@@ -22,17 +22,36 @@ class Context:
         given: What `Given.encode` makes, at 0, 1, 2, ... intervals: (course, knot, channel, y, x).
         rows: The course that each member follows.
         flipped: In training, the members that see the world in a `Mirror`.
+        hidden: In training on subsets, 1 for each channel that a member does not see: (member, channel).
+        past: Each course's states at 0, 1, 2, ... intervals before its start: (course, knot, channel, y, x).
+        known: Whether each of the intervals between those is real, as 1 or 0: (course, lag).
+        firsts: A member that follows each course.
+        limits: Each member's, as `Envelope` reads them.
     """
 
     clock: Tensor
     given: Tensor | None = None
     rows: Tensor | None = None
     flipped: Tensor | None = None
+    hidden: Tensor | None = None
+    past: Tensor | None = None
+    known: Tensor | None = None
+    firsts: Tensor | None = None
+    limits: Tensor | None = None
 
     def repeated(self, times: int) -> "Context":
         """The context of so many copies of the batch, one after another."""
-        tensors = {name: getattr(self, name) for name in ("clock", "rows", "flipped")}
-        return replace(self, **{name: torch.cat([x] * times) for name, x in tensors.items() if x is not None})
+        return self.of_members(torch.arange(len(self.clock), device=self.clock.device).repeat(times))
+
+    def of_members(self, members: Tensor) -> "Context":
+        tensors = {name: getattr(self, name) for name in ("clock", "rows", "flipped", "hidden", "limits")}
+        return replace(self, **{name: x[members] for name, x in tensors.items() if x is not None})
+
+    def shown(self, fields: Tensor) -> Tensor:
+        """Fields of (member, any number of times the channels, y, x), with 0 in the hidden channels."""
+        if self.hidden is None:
+            return fields
+        return fields * (1 - self.hidden).repeat(1, fields.shape[1] // self.hidden.shape[1])[..., None, None]
 
 
 class Given(nn.Module):

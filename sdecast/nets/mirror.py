@@ -9,6 +9,7 @@ from ..data.layout import Layout
 from ..data.names import identify
 from .blueprint import Blueprint
 from .conditioning import Conditioning
+from .given import Context
 from .networks import Conditioned
 
 ODD = ("v", "v10", "v100", "vo", "pv")  # change sign in a mirror
@@ -20,12 +21,15 @@ def _signs(layout: Layout) -> Tensor:
 
 
 class Mirror(nn.Module):
-    """Shows a network the world as it is, or with north and south exchanged and the seasons with them."""
+    """Shows a network the world as it is, or with north and south exchanged and the seasons with them.
+
+    After the usual inputs the network may take `extra` copies of the state's channels. It gives `outputs` copies.
+    """
 
     output_signs: Tensor
     input_signs: Tensor
 
-    def __init__(self, blueprint: Blueprint):
+    def __init__(self, blueprint: Blueprint, extra: int = 0, outputs: int = 1):
         super().__init__()
         signs = _signs(blueprint.layout)
         # In the order of Normaliser.views, Conditioning.time and Given.views.
@@ -34,21 +38,23 @@ class Mirror(nn.Module):
             inputs.append(_signs(blueprint.forcing))
         if blueprint.config.boundary:
             inputs.append(signs)
-        self.register_buffer("output_signs", signs[:, None, None], persistent=False)
+        inputs.append(signs.repeat(extra))
+        self.register_buffer("output_signs", signs.repeat(outputs)[:, None, None], persistent=False)
         self.register_buffer("input_signs", torch.cat(inputs)[:, None, None], persistent=False)
 
     def around(
-        self, network: Conditioned, known: Conditioning, precision: str, flipped: Tensor | None
+        self, network: Conditioned, known: Conditioning, precision: str, context: Context
     ) -> Callable[..., Tensor]:
-        """The network for members of which those marked in `flipped` are mirrored. If None, the mean of both ways."""
-        places = torch.cat([known.place(), known.place(mirrored=True)])
+        """The network for members of which the `flipped` are mirrored. If none are marked, the mean of both ways."""
+        flipped = context.flipped
+        places = known.place(hidden=context.hidden), known.place(mirrored=True, hidden=context.hidden)
 
         def back(outputs: Tensor) -> Tensor:
             return outputs.flip(-2) * self.output_signs
 
         if flipped is not None:
-            chosen = network.at_place(places[flipped.long()], precision)
             mask = flipped.view(-1, 1, 1, 1)
+            chosen = network.at_place(torch.where(mask, places[1], places[0]), precision)
 
             def one_way(*inputs: Tensor) -> Tensor:
                 x = torch.cat(inputs, 1)
@@ -56,7 +62,7 @@ class Mirror(nn.Module):
                 return torch.where(mask, back(outputs), outputs)
 
             return one_way
-        upright, mirrored = (network.at_place(place, precision) for place in places.split(1))
+        upright, mirrored = (network.at_place(place, precision) for place in places)
 
         def both_ways(*inputs: Tensor) -> Tensor:
             x = torch.cat(inputs, 1)

@@ -76,9 +76,9 @@ class SphereTransport(nn.Module):
     by_latitude: Tensor
     by_row: Tensor
 
-    def __init__(self, grid: Grid, channels: int, modes: Modes, known: Conditioning):
+    def __init__(self, grid: Grid, channels: int, modes: Modes, known: Conditioning, pairs: int | None = None):
         super().__init__()
-        self.modes, self.pairs = modes, min(MOST_PAIRS, PAIRS_PER_CHANNEL * channels)
+        self.modes, self.pairs = modes, pairs or min(MOST_PAIRS, PAIRS_PER_CHANNEL * channels)
         rows, statics = torch.arange(grid.shape[0]), len(known.static)
         latitude = torch.tensor(grid.y).deg2rad() if grid.spherical else torch.ones(len(rows))
         tensors = {
@@ -98,6 +98,8 @@ class SphereTransport(nn.Module):
         # Heating: the waves of solar time and a constant, by row, by static field, and by cell.
         self.forcing = nn.Parameter(torch.zeros(1 + statics, channels, known.time_features + 1, TIDE_KNOTS))
         self.cell_forcing = nn.Parameter(torch.zeros(channels, known.time_features + 1, *grid.shape))
+        # With subsets, each pair's weight depends on which channels are hidden.
+        self.by_hidden = nn.Parameter(torch.zeros(known.flags, self.pairs)) if known.flags else None
 
     def _into(self, normaliser: Normaliser, known: Conditioning) -> Callable[[Tensor], Tensor]:
         """The map from z to all stream functions a, followed by all tracers b.
@@ -130,7 +132,13 @@ class SphereTransport(nn.Module):
         timed = torch.cat([3 * daily, 0.3 * seasonal], 1)
         return lambda time: (time[:, None] * timed).sum(2) + steady
 
-    def drift(self, normaliser: Normaliser, known: Conditioning) -> Callable[[Tensor, Tensor], Tensor]:
+    def pair_weights(self, hidden: Tensor | None) -> Tensor | None:
+        """(member, pair), or None if all are 1."""
+        return None if hidden is None or self.by_hidden is None else 1 + hidden @ self.by_hidden
+
+    def drift(
+        self, normaliser: Normaliser, known: Conditioning, hidden: Tensor | None = None
+    ) -> Callable[[Tensor, Tensor], Tensor]:
         """The change in one interval as a function of the state and the time features. The filters are made once."""
         into, out, heating = self._into(normaliser, known), self._out(), self._heating(known)
         c = Coefficients(*(self.coefficients @ self.by_latitude)[..., None])
@@ -138,7 +146,7 @@ class SphereTransport(nn.Module):
         steady_v = c.v * self.spin
         north = c.north * self.spin
         relaxation = 0.1 * (self.relaxation @ self.by_latitude)[..., None]
-        usual = normaliser.usual()
+        usual, weights = normaliser.usual(), self.pair_weights(hidden)
 
         def drift(z: Tensor, time: Tensor) -> Tensor:
             pairs = into(z)
@@ -150,6 +158,8 @@ class SphereTransport(nn.Module):
             v = torch.addcmul(steady_v, w, c.down * a_y + turning * a_x)
             advection = (u * b_x).addcmul(v, b_y)
             terms = advection.addcmul(c.east, a_x).addcmul(north, a_y).addcmul(c.growth, b)
+            if weights is not None:
+                terms = terms * weights[..., None, None]
             return out(terms).addcmul(relaxation, z - usual) + heating(time)
 
         return drift

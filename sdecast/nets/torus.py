@@ -56,7 +56,7 @@ class TorusTransport(nn.Module):
         real = LINEAR_UNIT * growth - damping.movedim(0, -1).diag_embed().movedim((-2, -1), (0, 1))
         return torch.cat([velocity, torch.complex(real, LINEAR_UNIT * (east * x + north * y))])
 
-    def drift(self, normaliser: Normaliser, _: object = None) -> Callable[[Tensor, Tensor], Tensor]:
+    def drift(self, normaliser: Normaliser, *_: object) -> Callable[[Tensor, Tensor], Tensor]:
         """The change in one interval as a function of the state and the time features. The filters are made once."""
         filters = self._filters()
         climate = torch.fft.rfft2(normaliser.usual()[None], norm="forward")

@@ -1,5 +1,6 @@
 """Training: from a dataset to a model."""
 
+import base64
 import time
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -27,9 +28,9 @@ from ..storage.claim import claimed
 from .budget import Budget
 from .finishing import Finishing, affordable_starts
 from .loop import Position, Trainer
+from .origin import Origin, inherited, origin_of
 from .period import Period
 from .ranges import describe_bounds
-from .setup import KEPT, from_model, from_scratch, open_periods
 from .stages import plan, step_counts
 
 FEW_STEPS = 100
@@ -52,7 +53,8 @@ def fit(
         data: Gridded fields at a regular interval, which may have gaps. Its test period is never read.
         config: The settings. A `preset` overrides its fields, and keywords such as `minutes=2` override both.
         static: Fields such as orography, as files or a Dataset. By default, those that `data` holds.
-        init_from: A model to go on from. Its networks, grid, variables, static fields and normalisation are kept.
+        init_from: A model to go on from. Its networks are kept. The variables, static fields and, on a globe, the
+            resolution may differ from its own.
         checkpoints: A folder in which to keep a checkpoint. If it holds one, that run is resumed.
         progress: Print the split and each validation, and show a progress bar on a terminal.
     """
@@ -61,11 +63,6 @@ def fit(
     folder = None if checkpoints is None else Path(checkpoints).expanduser()
     with nullcontext() if folder is None else ranks.held_by_first(claimed(folder)):
         return train_model(data, config, static, init_from, folder, resume=True, progress=progress, started=started)
-
-
-def inherited(model: Model | None) -> Config:
-    """The default settings, with the networks of a `model` to go on from."""
-    return Config() if model is None else Config(**{name: getattr(model.config, name) for name in ("variables", *KEPT)})
 
 
 def train_model(
@@ -91,18 +88,14 @@ def train_model(
         record, tensors = checkpoint.read(folder)
     ranks.gathered(None)  # All have looked for a checkpoint before one is written.
 
-    config, split, whole = open_periods(data, config, init_from.dynamics.blueprint if init_from else None, device)
-    training, validation = whole.cut(split.valid_from)
+    origin = origin_of(data, config, static, init_from, record, device)
+    dynamics, config = origin.dynamics, origin.dynamics.blueprint.config
+    training, validation = origin.data.cut(dynamics.blueprint.split.valid_from)
     stages = plan(config, training.states)
-    if init_from is None:
-        dynamics = from_scratch(data, config, split, training, static, record)
-    else:
-        dynamics = from_model(init_from.dynamics, config, split, training, static)
-    dynamics.conditioning.fit_seasons(training.states.times, dynamics.blueprint.interval)
     dynamics.to(device)
     if config.precision == "auto" and has_bfloat16(device):
         dynamics.precision = "bfloat16"
-    model = Model(dynamics, Stepping("euler", dynamics.interval_hours), seen=_fingerprint(whole, init_from))
+    model = Model(dynamics, Stepping("euler", dynamics.interval_hours), seen=_fingerprint(origin))
 
     budget = Budget(config.minutes, started)
     if record is None:
@@ -117,10 +110,7 @@ def train_model(
     if record is not None:
         trainer.restore(record, tensors)
         say(f"Resuming after {at.seconds:.0f} s, at step {at.step} of stage {at.stage + 1}.")
-    trainer.run(progress)
-
-    if stages[at.best_stage].solves:
-        dynamics.drop_posterior()
+    trainer.run(progress, trained=origin.source is not None)
     finishing.run(budget, say)
     steps = [total or 0 for total in at.totals]
     if budget.timed and sum(steps) < FEW_STEPS:
@@ -130,13 +120,22 @@ def train_model(
     return model
 
 
-def _fingerprint(data: Period, init_from: Model | None) -> dict[str, Any]:
+def _fingerprint(origin: Origin) -> dict[str, Any]:
+    data, source = origin.data, origin.source
     seen = fingerprint(data.states)
     if data.forcing is not None:
         seen["forcing_sha256"] = fingerprint(data.forcing)["sha256"]
-    if init_from is not None:
-        seen["before"] = init_from.seen
-    return seen
+    if source is None:
+        return seen
+    return seen | {"before": source.seen if source.layout == data.states.layout else _by_date_alone(source.seen)}
+
+
+def _by_date_alone(seen: dict[str, Any]) -> dict[str, Any]:
+    """The fingerprint without its values, which cannot be compared in another layout. Equal ones are no evidence."""
+    if not seen:
+        return seen
+    zeros = base64.b64encode(bytes(len(base64.b64decode(seen["probes"])))).decode()
+    return seen | {"probes": zeros, "before": _by_date_alone(seen.get("before", {}))}
 
 
 def _introduction(model: Model, training: Period) -> str:
@@ -163,7 +162,7 @@ def _introduction(model: Model, training: Period) -> str:
 def _check_same_run(
     model: Model, record: dict[str, Any], weights: dict[str, torch.Tensor], folder: Path | None
 ) -> None:
-    ours, theirs = asdict(model.config), asdict(Config(**record["config"]))
+    ours, theirs = asdict(model.config), asdict(Config.from_json(record["config"]))
     if changed := [name for name in ours if name != "device" and ours[name] != theirs[name]]:
         name = changed[0]
         raise ValueError(f"The run in {folder} has {name} {theirs[name]}, so it cannot resume with {ours[name]}.")

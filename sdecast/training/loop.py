@@ -20,7 +20,7 @@ from ..storage import checkpoint, ranks
 from . import schedule
 from .budget import Budget
 from .optimisers import Optimisers
-from .period import Period, Sample
+from .period import NO_LAGS, Period, Sample
 from .stages import Stage, samples
 from .step import batch_of, find_gradient, training_stepping
 from .tuning import refine_steps
@@ -30,6 +30,10 @@ CHECKPOINT_SECONDS = 30.0
 VALIDATIONS = 4  # in a run, shared among its stages
 REFINING_STEPS = 20  # between two measurements of the solver steps that the drift needs
 SOLVING_RATE = 0.5  # of the learning rate, in the first stage through the solver, and of that again in the next
+TRIAL_WARM_UPS = 2  # A stage's rate is tried after so many times its warm-up, and as often again if it fails.
+SETBACK = 0.3  # in log CRPS. The noise of a rate that suits costs a few percent, until it decays.
+RETREAT = 0.2  # of a rate that has failed
+BEFORE_TRAINING = -1  # as a stage
 
 
 @dataclass
@@ -44,11 +48,15 @@ class Position:
     stage_started: float = 0.0
     best_score: float | None = None
     best_stage: int = 0
+    retreats: int = 0
     losses: list[float] = field(default_factory=list)
 
 
 class Trainer:
-    """Runs the stages from the position `at`, and leaves the model with the weights of its best validation."""
+    """Runs the stages from the position `at`, and leaves the model with the weights of its best validation.
+
+    Each stage starts from the best weights so far, so none ends worse than it began.
+    """
 
     def __init__(
         self,
@@ -70,7 +78,11 @@ class Trainer:
         self.typical = period.take(stages[0].windows[spread_evenly(len(stages[0].windows), 4)], 1)
         self.saved = time.monotonic()
 
-    def run(self, progress: bool) -> None:
+    def run(self, progress: bool, trained: bool = False) -> None:
+        """If the model is `trained` already, the weights that it comes with compete with the later ones."""
+        at = self.at
+        if trained and at.best_score is None and (at.stage, at.step) == (0, 0):
+            self._keep_if_best(self._timed_validation(), BEFORE_TRAINING)
         self.save()
         self.dynamics.compiler.expect_training(self.model.config.minutes, sum(filter(None, self.at.totals)))
         if self.dynamics.compiler.wanted:
@@ -80,9 +92,9 @@ class Trainer:
         while self.at.stage < len(self.stages):
             self._run_stage(self.stages[self.at.stage], progress)
             self.at.stage += 1
-            self.at.step, self.at.losses = 0, []
+            self.at.step, self.at.retreats, self.at.losses = 0, 0, []
             self.at.stage_started = self.budget.elapsed()
-            self.optimisers = Optimisers(self.dynamics, self.model.config)
+            self._return_to_best()
             self.save()
         if self.at.best_score is None:
             raise FloatingPointError(
@@ -91,11 +103,19 @@ class Trainer:
         self.dynamics.zero_grad()
         self.dynamics.load_state_dict(self.best)
         self.model.stepping = training_stepping(self.dynamics)
+        if at.best_stage == BEFORE_TRAINING or self.stages[at.best_stage].solves:
+            self.dynamics.drop_posterior()
+
+    def _return_to_best(self) -> None:
+        if self.best:
+            self.dynamics.load_state_dict(self.best)
+        self.optimisers = Optimisers(self.dynamics, self.model.config)
 
     def _run_stage(self, stage: Stage, progress: bool) -> None:
         at, durations = self.at, []
         checks = max(1, round(VALIDATIONS * stage.share))
-        source = samples(stage, self.period, (self.model.config.seed, at.stage), at.step)
+        lags = self.dynamics.blueprint.lags if stage.solves else NO_LAGS  # Memory corrects a drift that is learned.
+        source = samples(stage, self.period, lags, (self.model.config.seed, at.stage), at.step)
         bar = tqdm(desc=stage.name, initial=at.step, leave=False, disable=None if progress else True)
         with closing(source), bar:
             while (total := at.totals[at.stage]) is None or at.step < total:
@@ -107,6 +127,8 @@ class Trainer:
                     total = at.totals[at.stage] = self._timed_total(durations, checks)
                 if total is not None and at.step in schedule.validation_steps(total, checks):
                     self._check(stage)
+                elif stage.solves and at.step == (at.retreats + 1) * TRIAL_WARM_UPS * self.model.config.warm_up:
+                    self._try_rate(stage)
                 if time.monotonic() - self.saved > CHECKPOINT_SECONDS:
                     self.save()
                 bar.total = total
@@ -140,7 +162,8 @@ class Trainer:
             for parameter in dynamics.noise_parameters():
                 parameter.grad = None
         solving_stages = sum(earlier.solves for earlier in self.stages[: self.at.stage + 1])
-        self.optimisers.step(schedule.rate(step, total, config.warm_up) * SOLVING_RATE**solving_stages)
+        peak = SOLVING_RATE**solving_stages * RETREAT**self.at.retreats
+        self.optimisers.step(peak * schedule.rate(step, total, config.warm_up))
         return loss
 
     def _timed_validation(self) -> dict[str, np.ndarray]:
@@ -149,15 +172,29 @@ class Trainer:
         self.budget.validation_seconds = time.monotonic() - before
         return scores
 
+    def _keep_if_best(self, scores: dict[str, np.ndarray], stage: int) -> float:
+        at, score = self.at, overall(scores, self.model.config.spectral_weight)
+        if math.isfinite(score) and (at.best_score is None or score < at.best_score):
+            at.best_score, at.best_stage = score, stage
+            self.best = {name: value.clone() for name, value in self.dynamics.state_dict().items()}
+        return score
+
+    def _try_rate(self, stage: Stage) -> None:
+        """If the first steps have undone what was learned, go back, and spend the stage's time at a lower rate."""
+        if self.at.best_score is None:
+            return
+        if self._keep_if_best(self._timed_validation(), self.at.stage) > self.at.best_score + SETBACK:
+            self._return_to_best()
+            self.at.retreats += 1
+            self.say(f"{stage.name} made validation far worse, and starts again at a lower learning rate.")
+
     def _check(self, stage: Stage) -> None:
         """Validate, report, and keep the weights if they are the best so far."""
         if not stage.solves:
             refine_steps(self.dynamics, self.typical)
         model, at, scores = self.model, self.at, self._timed_validation()
-        score, loss, seconds = overall(scores), float(np.mean(at.losses)), self.budget.elapsed()
-        if math.isfinite(score) and (at.best_score is None or score < at.best_score):
-            at.best_score, at.best_stage = score, at.stage
-            self.best = {name: value.clone() for name, value in self.dynamics.state_dict().items()}
+        score = self._keep_if_best(scores, at.stage)
+        loss, seconds = float(np.mean(at.losses)), self.budget.elapsed()
         leads = [show_duration(count * model.interval) for count in self.validate.intervals]
         crps = {
             lead: dict(zip(model.layout.channels, row, strict=True))

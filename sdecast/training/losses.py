@@ -14,14 +14,20 @@ from ..nets.dynamics import Dynamics
 from ..nets.flow import Flow
 from ..nets.given import Context
 from ..verification.metrics import fair_crps
+from ..verification.spectra import power_along_x
 
 MEMBERS = 2  # The fair CRPS is unbiased from two members on.
 KEPT_CELLS = 2**21  # cells times evaluations of the drift, up to which a solve keeps all for its backward pass
+FIRST_WAVENUMBER = 4  # Longer waves are too few for one state's power to say much, and the CRPS sees them.
+NEGLIGIBLE = 1e-4  # a variance in the state's unit, over all wavenumbers. Data may have no power at some.
 
 
 @dataclass(frozen=True)
 class Batch:
-    """Normalised states one interval apart, (window, time, channel, y, x), with the first ones' context."""
+    """Normalised states one interval apart, (window, time, channel, y, x), with the first ones' context.
+
+    The `weights` of the cells broadcast to (window, channel, y, x).
+    """
 
     states: Tensor
     context: Context
@@ -39,7 +45,10 @@ def matching_loss(dynamics: Dynamics, batch: Batch, stepping: Stepping) -> Tenso
 
 
 def crps_loss(dynamics: Dynamics, batch: Batch, stepping: Stepping) -> Tensor:
-    """The fair CRPS of a forecast at each later state, over its lead in intervals, so that all leads count."""
+    """The fair CRPS of a forecast at each later state, over its lead in intervals, so that all leads count.
+
+    It cannot see small scales, which hold little of the variance, so the members' error in log power is added.
+    """
     z0 = batch.states[:, 0].repeat(MEMBERS, 1, 1, 1)
     seeds = [seed + member for member in range(MEMBERS) for seed in batch.seeds]
     ts = dynamics.interval_hours * np.arange(batch.states.shape[1])
@@ -55,11 +64,21 @@ def crps_loss(dynamics: Dynamics, batch: Batch, stepping: Stepping) -> Tensor:
 
 def crps_of(dynamics: Dynamics, batch: Batch, settled: Tensor) -> Tensor:
     """The part of `crps_loss` that follows the solve, for states shaped (lead, member * window, channel, y, x)."""
-    truth = batch.states[:, 1:].transpose(0, 1)
-    members = settled.unflatten(1, (MEMBERS, -1)).transpose(0, 1)
-    censored = dynamics.normaliser.censored
-    crps = (fair_crps(censored(members), censored(truth)) * batch.weights).mean((2, 3, 4))
-    return (crps / torch.arange(1, len(crps) + 1, device=crps.device)[:, None]).mean(0)
+    truth = dynamics.normaliser.censored(batch.states[:, 1:].transpose(0, 1))
+    members = dynamics.normaliser.censored(settled.unflatten(1, (MEMBERS, -1)).transpose(0, 1))
+    crps = (fair_crps(members, truth) * batch.weights).mean((2, 3, 4))
+    losses = crps / torch.arange(1, len(crps) + 1, device=crps.device)[:, None]
+    if weight := dynamics.blueprint.config.spectral_weight:
+        ours, true = (short_waves(z, batch.weights, dynamics.normaliser.periodic[1]) for z in (members, truth))
+        errors = (ours.mean(0) / true).log().abs().mean(-1)
+        losses = losses + weight * (errors * batch.weights.mean((-2, -1))).mean(-1)
+    return losses.mean(0)
+
+
+def short_waves(z: Tensor, weights: Tensor, wraps: bool) -> Tensor:
+    """The power of states (..., y, x) at the wavenumbers that the spectral term sees, with a floor under it."""
+    spectrum = power_along_x(z, weights, wraps)
+    return spectrum[..., min(FIRST_WAVENUMBER, spectrum.shape[-1] - 1) :] + NEGLIGIBLE / spectrum.shape[-1]
 
 
 def flow_loss(flow: Flow, batch: Batch, stepping: Stepping) -> Tensor:

@@ -1,7 +1,6 @@
 """From a dataset and settings to the periods to learn from, and a model that is ready to learn."""
 
 import math
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -23,10 +22,6 @@ from ..storage.sizes import require_memory
 from .guide import fit_guide
 from .period import Period
 from .ranges import find_bounds
-
-NETWORKS = ("periodic", "method", "transport", "drift", "mirror", "posterior", "terms", "noise", "correlated")
-KEPT = (*NETWORKS, "forcing", "boundary", "bounds")
-"""The settings that a model to go on from decides, besides its variables."""
 
 
 def open_periods(
@@ -88,21 +83,24 @@ def from_scratch(
     config: Config,
     split: Split,
     training: Period,
-    static: Paths | xr.Dataset | None,
+    static: tuple[tuple[str, ...], np.ndarray],
     resumed: dict[str, Any] | None,
+    unit_hours: float | None = None,
 ) -> Forecaster:
     """A new model with the statistics of the training period. A `resumed` run keeps the choices in its record."""
     states, layout = training.states, training.states.layout
     interval = states.interval()
-    names, fields = _static_fields(data, layout, static)
+    names, fields = static
     if resumed is None:
         bounds = find_bounds(states, layout.ranges_in(data), config.bounds or {})
         choices = {"bounds": bounds, "daily": bool(interval < DAY)}
     else:
         choices = choices_in(resumed)
     forcing = None if training.forcing is None else training.forcing.layout
-    dynamics = build(Blueprint(config, layout, split, interval, float(interval / HOUR), names, forcing, **choices))
+    unit_hours = unit_hours or float(interval / HOUR)
+    dynamics = build(Blueprint(config, layout, split, interval, unit_hours, names, forcing, **choices))
     dynamics.conditioning.fit_static(fields)
+    dynamics.conditioning.fit_seasons(states.times, interval)
 
     normaliser, pairs = dynamics.normaliser, states.windows(interval, 1, "training")
     warped = states.mapped(lambda values: normaliser.warped(torch.from_numpy(values)).numpy())
@@ -113,10 +111,18 @@ def from_scratch(
         _fit_forcing(dynamics, training.forcing)
     if config.boundary:
         fit_guide(dynamics, states)
+    fit_envelope(dynamics, states)
     return dynamics
 
 
-def _static_fields(
+def fit_envelope(dynamics: Forecaster, states: Series) -> None:
+    if dynamics.envelope is not None:
+        normaliser = dynamics.normaliser
+        blocks = (normaliser.encode(torch.from_numpy(block[:, 0])) for block in states.sample())
+        dynamics.envelope.fit(blocks, normaliser.usual())
+
+
+def static_fields(
     data: xr.Dataset, layout: Layout, static: Paths | xr.Dataset | None
 ) -> tuple[tuple[str, ...], np.ndarray]:
     """Those given, or else those in the data, and after them each distinct mask."""
@@ -142,15 +148,3 @@ def _fit_forcing(dynamics: Forecaster, forcing: Series) -> None:
         raise ValueError(f"The forcing {name!r} has one value throughout the training period. Leave it out.")
     dynamics.given.forcing_mean.copy_(torch.from_numpy(mean.mean(**cells)))
     dynamics.given.forcing_std.copy_(torch.from_numpy(spread))
-
-
-def from_model(source: Forecaster, config: Config, split: Split, training: Period, static: object) -> Forecaster:
-    """A copy of `source` for other data, whose interval may differ."""
-    for name in KEPT:
-        if (ours := getattr(config, name)) != (theirs := getattr(source.blueprint.config, name)):
-            raise ValueError(f"{name} is {ours}, but the model to go on from has {theirs}. Leave it out.")
-    if static is not None or config.variables not in (None, source.blueprint.config.variables, source.layout.names):
-        raise ValueError("The model to go on from keeps its own variables and static fields. Leave them out.")
-    dynamics = build(replace(source.blueprint, config=config, split=split, interval=training.states.interval()))
-    dynamics.take_over(source)
-    return dynamics

@@ -76,7 +76,7 @@ def step_counts(steps: int | list[int] | None, stages: list[Stage]) -> list[int 
 
 
 def samples(
-    stage: Stage, period: Period, key: tuple[int, int], first: int
+    stage: Stage, period: Period, lags: np.ndarray, key: tuple[int, int], first: int
 ) -> Generator[tuple[Sample | None, list[int]], None, None]:
     """This process's windows, if it has any, and their seeds, for each step from `first` on, read one step ahead.
 
@@ -92,7 +92,7 @@ def samples(
         places = (divmod(step * stage.batch + row, len(stage.windows)) for row in mine)
         windows = np.array([shuffled(epoch)[index] for epoch, index in places], int).reshape(-1, 2)
         seeds = np.random.default_rng([*key, 1, step]).integers(2**62, size=stage.batch)[mine].tolist()
-        return period.take(windows, stage.intervals) if seeds else None, seeds
+        return period.take(windows, stage.intervals, lags) if seeds else None, seeds
 
     with ThreadPoolExecutor(1) as reader:
         ahead = reader.submit(read, first)

@@ -3,6 +3,7 @@
 import math
 from dataclasses import replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,6 +15,7 @@ from .period import Sample
 from .stages import Stage
 
 RETRIES = 3
+FORGETFUL = 0.125  # the share of windows that have no past, and of those that have a part of it
 
 
 def training_stepping(dynamics: Forecaster) -> Stepping:
@@ -26,11 +28,29 @@ def training_stepping(dynamics: Forecaster) -> Stepping:
 
 
 def batch_of(dynamics: Forecaster, sample: Sample, seeds: list[int], weights: Tensor) -> Batch:
-    """The sample on the model's device. Windows with an odd seed are seen in the mirror, if the model has one."""
-    states, context = dynamics.started(sample.fields, sample.times, sample.given)
-    flipped = torch.tensor([seed % 2 == 1 for seed in seeds], device=dynamics.device)
+    """The sample on the model's device.
+
+    A window's seed decides whether it is seen in the mirror, how much of its past is known, and its subset.
+    """
+    states, context = dynamics.started(sample.fields, sample.times, sample.given, past=sample.past)
+    context = replace(context, flipped=torch.tensor([seed % 2 == 1 for seed in seeds], device=dynamics.device))
+    chances = [np.random.default_rng(seed) for seed in seeds]
+    if context.known is not None:
+        lags = context.known.shape[1]
+        kept = context.known.new_tensor([_remembered(chance, lags) for chance in chances])
+        context = replace(context, known=context.known * (torch.arange(lags, device=kept.device) < kept[:, None]))
+    if dynamics.blueprint.config.subsets:
+        options = dynamics.blueprint.hidden_channels()
+        hidden = weights.new_tensor(np.stack([chance.choice(options) for chance in chances]))
+        context = replace(context, hidden=hidden)
+        weights = weights * ((1 - hidden) / (1 - hidden).mean(1, keepdim=True))[..., None, None]
     generators = [torch.Generator(dynamics.device).manual_seed(seed) for seed in seeds]
-    return Batch(states, replace(context, flipped=flipped), seeds, weights, generators)
+    return Batch(states, context, seeds, weights, generators)
+
+
+def _remembered(chance: np.random.Generator, lags: int) -> int:
+    """How many earlier states a window keeps. Some keep few or none, since a forecast may be given no more."""
+    return int(chance.choice([lags, 0, chance.integers(lags)], p=[1 - 2 * FORGETFUL, FORGETFUL, FORGETFUL]))
 
 
 def find_gradient(dynamics: Forecaster, stage: Stage, batch: Batch | None, step: int) -> float:

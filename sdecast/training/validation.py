@@ -9,11 +9,12 @@ from ..forecasting.ensemble import batch_size
 from ..nets.forecaster import Forecaster
 from ..storage import ranks
 from ..verification.metrics import ensemble_terms, finalise
-from .losses import MEMBERS
+from .losses import MEMBERS, short_waves
 from .period import Period
 from .stages import longest_windows
 
 STARTS = 12
+SPECTRAL_SHARE = 0.5  # At the default weight, twice the true power counts as 3.5% of CRPS.
 
 
 class Validation:
@@ -34,31 +35,49 @@ class Validation:
 
     @torch.no_grad()
     def __call__(self, stepping: Stepping, leads: int | None = None, tree: bool = False) -> dict[str, np.ndarray]:
-        """Each score at the first `leads` leads, (lead, channel), in physical units. They are NaN after divergence."""
+        """Each score at the first `leads` leads, (lead, channel), in physical units. They are NaN after divergence.
+
+        "spectral_error" is the mean size of the logarithm of the members' power over the truth's, in short waves.
+        """
         mine = ranks.share(len(self.windows))
         size = max(1, batch_size(self.dynamics.device, self.dynamics.layout.shape) // MEMBERS)
-        terms = []
+        parts = []
         for first in range(0, len(mine), size):
-            terms += self._terms(mine[first : first + size], self.intervals[:leads], stepping, tree)
+            parts.append(self._terms(mine[first : first + size], self.intervals[:leads], stepping, tree))
+        terms, powers = zip(*(part for process in ranks.gathered(parts) for part in process), strict=True)
         with np.errstate(invalid="ignore", over="ignore"):
-            return finalise(np.mean([start for part in ranks.gathered(terms) for start in part], 0))
+            ours, true = np.sum(powers, 0)
+            return finalise(np.concatenate(terms).mean(0)) | {"spectral_error": np.abs(np.log(ours / true)).mean(-1)}
 
-    def _terms(self, rows: range, intervals: np.ndarray, stepping: Stepping, tree: bool) -> list[list[np.ndarray]]:
-        """For each of these windows, the terms of its scores at each lead."""
-        dynamics, sample = self.dynamics, self.period.take(self.windows[rows], int(intervals[-1]))
+    def _terms(self, rows: range, intervals: np.ndarray, stepping: Stepping, tree: bool) -> tuple[np.ndarray, ...]:
+        """The terms of these windows' scores, (window, lead, ...), and their members' and their truths' total power."""
+        dynamics, normaliser = self.dynamics, self.dynamics.normaliser
+        sample = self.period.take(self.windows[rows], int(intervals[-1]), dynamics.blueprint.lags)
         of_member = np.arange(len(rows)).repeat(MEMBERS)
-        z, context = dynamics.started(sample.fields[of_member, 0], sample.times[of_member], sample.given, of_member)
+        fields, times = sample.fields[of_member, 0], sample.times[of_member]
+        z, context = dynamics.started(fields, times, sample.given, of_member, sample.past)
         seeds = list(range(MEMBERS * rows.start, MEMBERS * rows.stop))
-        states = dynamics.solve(z, context, intervals * dynamics.interval_hours, seeds, stepping, tree)
-        forecasts = [dynamics.normaliser.decode(state).cpu().unflatten(0, (-1, MEMBERS)) for state in states]
+        hours = intervals * dynamics.interval_hours
+        states = torch.stack(list(dynamics.solve(z, context, hours, seeds, stepping, tree)))
+        forecasts = normaliser.decode(states).cpu().unflatten(1, (-1, MEMBERS))
         weights = torch.from_numpy(dynamics.blueprint.weights())
-        return [
+        terms = [
             [ensemble_terms(ahead[row], truth[n], weights) for ahead, n in zip(forecasts, intervals, strict=True)]
             for row, truth in enumerate(dynamics.normaliser.filled(sample.fields))
         ]
+        truths = normaliser.encode(sample.fields[:, intervals.tolist()].to(dynamics.device))
+        ours, true = (
+            short_waves(normaliser.censored(z), weights.to(z), normaliser.periodic[1]) for z in (states, truths)
+        )
+        return np.array(terms), torch.stack([ours.sum(1) / MEMBERS, true.sum(0)]).cpu().double().numpy()
 
 
-def overall(scores: dict[str, np.ndarray]) -> float:
-    """One number in which a gain of 1% counts the same at every lead and in every channel. Lower is better."""
+def overall(scores: dict[str, np.ndarray], spectral_weight: float | None = None) -> float:
+    """One number in which a gain of 1% in CRPS counts the same at every lead and in every channel. Lower is better."""
     crps = scores["crps"]
-    return float(np.log(crps + 1e-3 * scores["rmse"]).mean()) if np.isfinite(crps).all() else np.inf
+    if not np.isfinite(crps).all():
+        return np.inf
+    score = np.log(crps + 1e-3 * scores["rmse"]).mean()
+    if spectral_weight:
+        score += SPECTRAL_SHARE * spectral_weight * scores["spectral_error"].mean()
+    return float(score)

@@ -18,24 +18,29 @@ def power_spectrum(fields: Tensor | np.ndarray, grid: Grid) -> np.ndarray:
     rows, columns = grid.shape
     if fields.shape[-2:] != (rows, columns):
         raise ValueError(f"The fields have shape {tuple(fields.shape)}, but must end in the grid's, {grid.shape}.")
-    kx = np.arange(columns // 2 + 1)
-    mirrored = torch.from_numpy(np.where(2 * kx % columns, 2.0, 1.0)).to(fields)  # The real FFT leaves out k < 0.
-    if all(grid.periodic):
-        height, width = rows * (grid.y[1] - grid.y[0]), columns * (grid.x[1] - grid.x[0])
-        ky = np.fft.fftfreq(rows, 1 / rows)[:, None]
-        shells = np.rint(max(height, width) * np.hypot(ky / height, kx / width)).astype(np.int64).ravel()
-        power = (_squared(torch.fft.rfft2(fields, norm="forward")) * mirrored).flatten(-2)
-        total = power.new_zeros(*power.shape[:-1], shells.max() + 1)
-        return total.index_add_(-1, torch.from_numpy(shells).to(fields.device), power).cpu().numpy()
-    if not grid.periodic[1]:
+    if not all(grid.periodic):
+        return power_along_x(fields, torch.from_numpy(grid.weights()).to(fields), grid.periodic[1]).cpu().numpy()
+    height, width = rows * (grid.y[1] - grid.y[0]), columns * (grid.x[1] - grid.x[0])
+    ky, kx = np.fft.fftfreq(rows, 1 / rows)[:, None], np.arange(columns // 2 + 1)
+    shells = np.rint(max(height, width) * np.hypot(ky / height, kx / width)).astype(np.int64).ravel()
+    power = _power(torch.fft.rfft2(fields, norm="forward"), columns).flatten(-2)
+    total = power.new_zeros(*power.shape[:-1], shells.max() + 1)
+    return total.index_add_(-1, torch.from_numpy(shells).to(fields.device), power).cpu().numpy()
+
+
+def power_along_x(fields: Tensor, weights: Tensor, wraps: bool) -> Tensor:
+    """The rows' spectra, averaged with the cells' `weights`, which broadcast to `fields`. It is differentiable."""
+    columns = fields.shape[-1]
+    if not wraps:
         taper = torch.hann_window(columns + 2, periodic=False).to(fields)[1:-1]
         fields = (fields - fields.mean(-1, keepdim=True)) * taper / taper.square().mean().sqrt()
-    power = _squared(torch.fft.rfft(fields, norm="forward")) * mirrored
-    return (power * torch.from_numpy(grid.weights().mean(1, keepdims=True)).to(fields)).mean(-2).cpu().numpy()
+    return (_power(torch.fft.rfft(fields, norm="forward"), columns) * weights.mean(-1, keepdim=True)).mean(-2)
 
 
-def _squared(spectrum: Tensor) -> Tensor:
-    return spectrum.real.square() + spectrum.imag.square()
+def _power(spectrum: Tensor, columns: int) -> Tensor:
+    """The real FFT leaves out k < 0, so a wave that has such a twin counts twice."""
+    has_twin = 2 * torch.arange(spectrum.shape[-1], device=spectrum.device) % columns > 0
+    return (spectrum.real.square() + spectrum.imag.square()) * (1 + has_twin.to(torch.int8))
 
 
 def wavenumbers(grid: Grid) -> tuple[str, np.ndarray, dict[str, str | int]]:

@@ -24,7 +24,7 @@ def region():
 
 
 MODELS = {
-    "globe": (make_weather, {"transport": True, "mirror": True}),
+    "globe": (make_weather, {"transport": True, "mirror": True, "envelope": True, "spectral_weight": 0.1}),
     "torus": (
         lambda: sdecast.simulate_sqg(1, 4, spinup_days=0, size=8),
         {"transport": True, "drift": {"kind": "none"}},

@@ -195,7 +195,7 @@ def test_data_coarser_than_the_model_give_its_drift_with_nothing_to_compare(mode
 
 @pytest.mark.parametrize("value", [np.nan, np.inf])
 def test_a_diverging_member_is_never_scored(model, weather, monkeypatch, value):
-    def rollout(fields, times, hours, seeds, stepping):
+    def rollout(fields, times, hours, seeds, *_):
         yield fields
         yield fields.index_fill(0, torch.tensor(1), value)
 

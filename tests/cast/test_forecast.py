@@ -42,7 +42,7 @@ def test_a_member_does_not_depend_on_what_is_forecast_with_it(model, weather, mo
 
 
 def test_each_seed_trajectory_time_and_member_has_noise_of_its_own(model, weather):
-    def rollout(fields, times, hours, seeds, stepping):
+    def rollout(fields, times, hours, seeds, *_):
         noise = sdesolve.SDE(lambda t, y: 0 * y, lambda t, y: torch.ones_like(y))
         return iter(sdesolve.sdeint(noise, fields, [0, *hours], dt=1, method="euler", seed=seeds, backend="torch")[1:])
 
@@ -72,7 +72,7 @@ def test_values_in_another_unit_are_caught_without_the_help_of_attributes(model,
 
 @pytest.mark.parametrize(("value", "message"), [(np.nan, "not finite"), (-np.inf, "far outside")])
 def test_a_diverging_member_is_named(model, weather, value, message):
-    def rollout(fields, times, hours, seeds, stepping):
+    def rollout(fields, times, hours, seeds, *_):
         yield fields
         fields[4, 1, 2, 3] = value
         yield fields

@@ -74,7 +74,7 @@ def test_the_weights_with_the_best_validation_score_are_kept(weather, tiny, monk
 
     def validate(self, *_):
         seen.append(self.dynamics.noise.level.detach().clone())
-        return dict.fromkeys(["crps", "rmse"], np.full((1, 2), next(scores)))
+        return dict.fromkeys(["crps", "rmse", "spectral_error"], np.full((1, 2), next(scores)))
 
     monkeypatch.setattr(Validation, "__call__", validate)
     model = sdecast.fit(weather, tiny, steps=8)
@@ -120,7 +120,7 @@ def validation_of(model, weather, horizon):
 
 
 def test_calibration_repairs_noise_that_is_far_too_weak(model, weather):
-    model.dynamics.noise.level.data -= 0.8
+    model.dynamics.noise.level.data -= 1.0
     validate = validation_of(model, weather, 1)
     assert validate(model.stepping)["spread_skill"].max() < 0.6
     calibrate(model.dynamics, model.stepping, validate, validate)
