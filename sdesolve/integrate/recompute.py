@@ -137,7 +137,7 @@ class Recomputer:
         if self._keeps_graph or not torch.is_grad_enabled() or transformed(state[0]):
             return function(*state)
         if self._snapshot is None or self._snapshot.change():
-            self._snapshot = Snapshot(self._roots)
+            self._snapshot = Snapshot(self._roots, long_lived=True)
             self._snapshot.keep_torch_state(state[0].device)
             self._snapshot.keep_sums()
         # TorchScript rewrites itself as it runs, and then saves other tensors.

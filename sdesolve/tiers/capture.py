@@ -71,7 +71,7 @@ def report(reason: Unreplayable | str, what: str) -> None:
 
 def frozen_state(roots: Sequence[Any], device: torch.device) -> Snapshot:
     """What a graph freezes: all that its function can reach on the host. The device's tensors it reads afresh."""
-    snapshot = Snapshot(roots)
+    snapshot = Snapshot(roots, long_lived=True)
     if reason := snapshot.lasting or snapshot.opaque:
         raise Unreplayable(reason)
     tensors = snapshot.objects("tensor")

@@ -48,7 +48,9 @@ class Snapshot:
     thread may be drawing from them.
     """
 
-    def __init__(self, roots: Iterable[Any], glance: bool = False) -> None:
+    def __init__(self, roots: Iterable[Any], glance: bool = False, long_lived: bool = False) -> None:
+        """One that is `long_lived` lets go of unnamed attributes: an earlier solve's result may be among them."""
+        self._long_lived = long_lived
         self._reach = Reach(roots)
         self._kept: dict[int, Saved] = {}
         self._sums: list[Tensor] = []
@@ -69,6 +71,8 @@ class Snapshot:
         self._save()
 
     def _save(self) -> None:
+        if self._long_lived:
+            self._reach.leave_out_unnamed()
         found = self._reach.found
         self._saved = [
             Saved(kind, objects, list(map(kind.read, objects)))

@@ -58,7 +58,18 @@ _MODULE_TABLES = "_modules", "_parameters", "_buffers"
 _MODULE_HOOKS = "_forward_hooks", "_forward_pre_hooks"
 
 _UNNAMED_LOOKUPS = frozenset(
-    {"getattr", "vars", "__dict__", "attrgetter", "methodcaller", "functional_call", "train", "eval", *_MODULE_TABLES}
+    {
+        "getattr",
+        "setattr",
+        "vars",
+        "__dict__",
+        "attrgetter",
+        "methodcaller",
+        "functional_call",
+        "train",
+        "eval",
+        *_MODULE_TABLES,
+    }
     | {prefix + name for prefix in ("", "named_") for name in ("children", "modules", "parameters", "buffers")}
 )
 """Code that uses one of these may reach any attribute."""
@@ -114,7 +125,7 @@ OPAQUE = "TorchScript function", "compiled extension", "source of entropy", "clo
 
 
 class Names(NamedTuple):
-    """Some entries of a module's globals, which need not exist yet."""
+    """Some entries of a module's globals or an instance's attributes, which need not exist yet."""
 
     scope: dict[str, Any]
     names: Collection[str]
@@ -229,6 +240,13 @@ class Reach:
     @property
     def looks_up_unnamed(self) -> bool:
         return not self.attributes.isdisjoint(_UNNAMED_LOOKUPS)
+
+    def leave_out_unnamed(self) -> None:
+        """After the walk: of the attributes of users' instances, file only those that some code names."""
+        if not self.looks_up_unnamed:
+            by_name = {id(scope) for scope in self._scopes}
+            self.found["names"] += [Names(x, self.attributes) for x in self.found["mapping"] if id(x) in by_name]
+            self.found["mapping"] = [x for x in self.found["mapping"] if id(x) not in by_name]
 
     def walk(self, most: int, thorough: bool) -> bool:
         """Go on to `most` objects in all, into long containers too if `thorough`. Returns whether that was all."""

@@ -30,11 +30,11 @@ METADATA = {"shape", "size", "dim", "ndim", "ndimension", "numel", "nelement", "
 METADATA |= {"is_floating_point", "is_complex", "is_cuda", "is_cpu", "is_nested", "is_sparse", "is_tensor", "is_meta"}
 _SIZES = {"shape", "size", "numel", "nelement", "len"}
 _ENTRIES = {"enter_vmap", "enter_grad", "requires_grad"}
-_FACTORIES = {"new_zeros", "new_ones", "new_full", "new_empty", "new_tensor"}
+_FACTORIES = {"new_zeros", "new_ones", "new_full", "new_empty", "new_tensor", "array_wrap"}
 _INDEXING = {"getitem": (1,), "setitem": (1,), "index_select": (2, "index")}
 _SEQUENCES, _FLOATS, _INTEGERS = (tuple, list), (float, np.floating), (int, np.integer)
 _INDEX_ARRAYS = Tensor, np.ndarray, list, range, bool
-_LITERALS = *ATOMS, np.integer, np.floating, type(...), torch.layout, torch.memory_format
+_LITERALS = *ATOMS, np.integer, np.floating, np.dtype, type(...), torch.layout, torch.memory_format
 
 _SILENT_WRITERS = {"batch_norm", "instance_norm", "numpy", "array"}
 """Operations that write to their arguments, or let NumPy do so, though their names do not say it."""

@@ -1,5 +1,8 @@
 """The adjoint gives the gradient of the solve that ran, or raises."""
 
+import gc
+import weakref
+
 import numpy as np
 import pytest
 import torch
@@ -180,3 +183,12 @@ def test_fresh_entropy_that_cannot_be_drawn_again_is_an_error():
     y = solved(lambda t, y: (y * np.random.default_rng().random()).sin(), lambda t, y: 0.1, y0, solver=sdeint_adjoint)
     with pytest.raises(RuntimeError, match="source of entropy"):
         y.sum().backward()
+
+
+def test_a_result_that_is_stored_on_the_sde_does_not_keep_earlier_ones_alive():
+    sde, references = Contextual(), []
+    for _ in range(3):
+        sde.latest = sde(sdeint_adjoint, backend="torch")
+        references.append(weakref.ref(sde.latest))
+    gc.collect()
+    assert [reference() is None for reference in references] == [True, True, False]

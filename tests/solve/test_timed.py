@@ -49,6 +49,7 @@ DRIFTS = {
     "full": lambda t, y, p: torch.full((len(y), 1), float(t), dtype=y.dtype, device=y.device) * y * p.gain,
     "list": lambda t, y, p: p.levels[int(t * 10)] - p.gain * y,
     "numpy": lambda t, y, p: y.new_tensor(np.sin(t.cpu().numpy() * np.arange(3))) - p.gain * y,
+    "ufunc": lambda t, y, p: np.sin(t.cpu()) * y + float(np.interp(t.cpu(), [0, 1], [1, 2])) * p.gain,
     "a number": lambda t, y, p: math.cos(t),
     "branch": lambda t, y, p: -p.gain * y if t < 0.5 else y.sin(),
     "branch in Python": lambda t, y, p: -p.gain * y * math.sqrt(0.51 - t) if float(t) < 0.51 else y.sin(),
@@ -61,6 +62,7 @@ def problem(name, device="cpu", members=5):
     return sde, torch.rand(members, 3, dtype=F64, device=device), list(p.parameters())
 
 
+@pytest.mark.filterwarnings("ignore:__array_wrap__")
 @pytest.mark.parametrize("name", DRIFTS)
 def test_each_use_of_time_fuses_and_has_the_values_and_gradients_of_torch(name, monkeypatch):
     sde, y0, inputs = problem(name)
@@ -188,3 +190,13 @@ def test_explain_names_every_obstacle_with_its_line():
     for words, line in (("'calls'", 0), ("couples", 2), ("NumPy", 3), ("i0", 6)):
         assert [x for x in how.obstacles if words in x and x.endswith(f"({__file__}:{first + line})")], words
     assert len(how.obstacles) == 5 and "10 small steps" in str(how) and "use torch's functions" in str(how)
+
+
+def test_a_float64_time_is_rounded_in_a_table_where_torch_rounds_it():
+    knots, layer = torch.linspace(0, 1, 11), nn.Linear(2, 3)
+
+    def f(t, y):
+        return knots[torch.searchsorted(knots, t)] * layer(torch.stack([t.sin(), t.cos()])) - y
+
+    sde = SDE(f, lambda t, y: 0.1)
+    assert_like_torch(sde, torch.rand(4, 3), np.array([0, 1.0]), [layer.weight], tier="trajectory", dt=0.1)

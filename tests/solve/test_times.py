@@ -67,9 +67,12 @@ def test_adaptive_steps_leave_no_sliver_before_an_output(adaptive):
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
 @pytest.mark.parametrize("edit", [lambda y: y.clamp_(max=0.5), lambda y: y.numpy().fill(0), lambda y: y.data.neg_()])
 def test_editing_a_yielded_state_in_place_is_an_error(edit, mode):
-    with mode(), pytest.raises(RuntimeError, match="changed in place"):
-        for _, y in sdesolve.trajectory(GBM, torch.ones(2, 1), [0, 0.01, 0.02]):
-            edit(y)
+    with mode():
+        states = sdesolve.trajectory(GBM, torch.ones(2, 1), [0, 0.01, 0.02])
+        edit(next(states)[1].clone())
+        edit(next(states)[1])
+        with pytest.raises(RuntimeError, match="changed in place"):
+            next(states)
 
 
 def test_unseeded_continuations_of_one_state_are_independent():

@@ -92,6 +92,11 @@ def _aligned(columns: Sequence[Column], result_size: int) -> tuple[list[Tensor],
     return [_take(x.values, x.rows[firsts]) for x in columns], rows
 
 
+def _in_place_of(recorded: Any, x: Any) -> Any:
+    """A column's value, of the class that the recorded one had. A float64 time has one of its own."""
+    return x.as_subclass(type(recorded)) if isinstance(x, Tensor) and type(recorded) is not Tensor else x
+
+
 def _batched(operation: Operation, values: list[Any], stacks: Mapping[int, Tensor], count: int) -> list[Tensor]:
     """As `torch.vmap` would, which costs ten times as much to enter."""
     index = operation.args[1] if operation.func is Tensor.__getitem__ else None
@@ -102,7 +107,8 @@ def _batched(operation: Operation, values: list[Any], stacks: Mapping[int, Tenso
         for place, stack in stacks.items():
             # torch reads an index with no axes on the host. One of length 1 finds the same elements.
             as_array = by_scalars and place > 0 and stack.dtype != torch.bool
-            values[place] = _functorch._add_batch_dim(stack[:, None] if as_array else stack, 0, level)
+            batched = _functorch._add_batch_dim(stack[:, None] if as_array else stack, 0, level)
+            values[place] = _in_place_of(values[place], batched)
         with warnings.catch_warnings(action="ignore"):  # that an operation has no batching rule, and loops
             found = [_functorch._remove_batch_dim(x, level, count, 0) for x in results(call_with(operation, values))]
     finally:
@@ -115,7 +121,7 @@ def _looped(operation: Operation, values: list[Any], stacks: Mapping[int, Sequen
     items = {place: stack.unbind() if isinstance(stack, Tensor) else stack for place, stack in stacks.items()}
     for row in range(count):
         for place, column in items.items():
-            values[place] = column[row]
+            values[place] = _in_place_of(values[place], column[row])
         found.append(results(call_with(operation, values)))
     return [torch.stack(column) for column in zip(*found, strict=True)]
 
@@ -146,4 +152,4 @@ def replay(
             found, common = [x[None] for x in results(call_with(operation, values))], np.zeros_like(rows)
     if [(x.shape[1:], x.dtype) for x in found] != [(x.shape, x.dtype) for x in expected]:
         raise Unfusable("the shapes of its tensors change with t")
-    return [Column(x, common) for x in found]
+    return [Column(x if type(x) is Tensor else x.as_subclass(Tensor), common) for x in found]
