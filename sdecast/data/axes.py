@@ -1,6 +1,7 @@
 """The times and runs of a labelled dataset."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -14,6 +15,7 @@ from .units import scale_and_offset
 RUNS = ("trajectory", "number")
 LEAD = "prediction_timedelta"
 ROUND_SECONDS = (1, 60, 300, 600, 1800, 3600)  # Imprecise dates go to the largest multiple within their reach.
+PRINTED_DAY = 5  # seconds: the error of days that were written to four decimals
 # The units of leads that UDUNITS lacks, or takes for parts of a tropical year
 _LEAD_UNITS = {"month": MONTH, "season": 3 * MONTH, "year": 12 * MONTH, "pentad": 5 * DAY}
 
@@ -58,7 +60,7 @@ def start_and_valid(data: xr.Dataset) -> tuple[Hashable | None, Hashable | None]
 
 
 def dates_in(coordinate: xr.DataArray) -> np.ndarray:
-    """The dates that a coordinate holds, without the errors of a float32 that was too short for them."""
+    """The dates that a coordinate holds, without the errors of storing them as floats."""
     name, dates = coordinate.name, np.asarray(coordinate.variable.values)
     if not dates.size:
         raise ValueError(f"The data are empty: {name!r} has length 0.")
@@ -69,20 +71,29 @@ def dates_in(coordinate: xr.DataArray) -> np.ndarray:
         )
     if (absent := pd.isna(dates.ravel())).any():
         raise ValueError(f"The coordinate {name!r} has a missing value at index {absent.argmax()}.")
-    units = coordinate.encoding.get("units", "")
-    line = scale_and_offset(units.partition(" since ")[0], "s")
-    if coordinate.encoding.get("dtype") != np.float32 or line is None:
+    if np.dtype(coordinate.encoding.get("dtype", int)).kind != "f":
         return dates
     calendar = Calendar.of(dates.ravel()[:1])
-    origin = xr.decode_cf(xr.Dataset({"origin": ((), 0, {"units": units, "calendar": calendar.name})}))["origin"]
     times = calendar.times(dates)
-    stored = (times - calendar.times(origin.values)) / SECOND / line[0]
-    reach = 1 + line[0] * np.spacing(np.abs(stored).astype(np.float32))
+    reach = _imprecision(times, coordinate.encoding, calendar)
     seconds = rounded = times.astype(np.int64)
     for step in ROUND_SECONDS:
         nearest = (seconds + step // 2) // step * step
         rounded = np.where(np.abs(nearest - seconds) <= reach, nearest, rounded)
-    return calendar.dates(rounded.astype("M8[s]"))
+    unchanged = dates.dtype.kind == "O" and (rounded == seconds).all()  # Making cftime objects is slow.
+    return dates if unchanged else calendar.dates(rounded.astype("M8[s]"))
+
+
+def _imprecision(times: np.ndarray, encoding: Mapping[Any, Any], calendar: Calendar) -> np.ndarray | float:
+    """The seconds by which times that were stored as floats may be off."""
+    units = encoding.get("units", "")
+    unit_seconds, _ = scale_and_offset(units.partition(" since ")[0], "s") or (0, 0)
+    printed = PRINTED_DAY if unit_seconds >= 86_400 else 0
+    if encoding["dtype"] != np.float32 or not unit_seconds:
+        return printed
+    origin = xr.decode_cf(xr.Dataset({"origin": ((), 0, {"units": units, "calendar": calendar.name})}))["origin"]
+    stored = (times - calendar.times(origin.values)) / SECOND / unit_seconds
+    return max(1, printed) + unit_seconds * np.spacing(np.abs(stored).astype(np.float32))
 
 
 def leads_in(coordinate: xr.DataArray) -> np.ndarray:

@@ -212,6 +212,11 @@ def test_a_float32_time_axis_reads_as_the_clean_one(weather, tmp_path, units):
     np.testing.assert_array_equal(times_of(xr.open_dataset(file).isel(time=1), STANDARD), hourly.time[1:2])
 
 
+def test_days_that_were_rounded_to_four_decimals_are_whole_hours(weather, tmp_path):
+    days = ("time", (np.arange(40) / 24).round(4), {"units": "days since 2021-01-01"})
+    assert set(np.diff(opened(weather.assign_coords(time=days), tmp_path).time) / HOUR) == {1}
+
+
 @pytest.mark.parametrize("says", ["valid_time", "step", "iris"])
 def test_data_with_a_lead_lie_at_their_valid_time(weather, tmp_path, says):
     early = weather.assign_coords(time=weather.time - 12 * HOUR)

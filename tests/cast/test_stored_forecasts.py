@@ -266,6 +266,12 @@ def test_the_report_of_a_masked_region_shows_its_events_and_its_coast():
     assert len(axes.collections) == 2  # the coast, and the region's outline
 
 
+def test_a_land_sea_mask_in_the_data_gives_the_coast():
+    land = (TRUTH.z500.isel(time=0, drop=True) > 54_000).astype("f4")
+    scores = sdecast.score(ensemble(), TRUTH.assign(lsm=land), "6h", max_starts=1).isel(field=0)
+    np.testing.assert_array_equal(map_of(scores, scores.example.values[0, 0], Scale(0, 1, "viridis")).coast, land)
+
+
 @pytest.mark.parametrize(("low", "high"), [(0.8, 1.5), (0.01, 90), (-40, 50)])
 def test_a_chart_holds_its_whole_intervals(low, high):
     x, axes = np.array([6.0, 12]), Figure().add_subplot()
