@@ -25,6 +25,8 @@ def whole_range(dtype, count):
 
 def reference(name, *args):
     """NumPy's extended precision where it has the function, or else torch's float64."""
+    if name == "softplus":
+        return reference("logaddexp", *args, torch.zeros_like(args[0]))
     name = {"sigmoid": "", "erf": "", "pow": "power"}.get(name, name.replace("a", "arc", name[0] == "a")) or name
     if not hasattr(np, name):
         return getattr(torch, name)(*(x.double() for x in args))
@@ -47,7 +49,8 @@ def test_functions_hold_their_error_bound_over_the_whole_range(backend, dtype):
     x = whole_range(dtype, 40_000 if backend == "numba" else 200)
     for name, found in zip(names, run(backend, lambda x: [call(each, x) for each in names], x), strict=True):
         # A GPU's exponential rounds x log2(e) first.
-        hardware = backend == "triton" and dtype == torch.float32 and (name == "sigmoid" or torch.cuda.is_available())
+        rough = name in ("sigmoid", "softplus") or torch.cuda.is_available()
+        hardware = backend == "triton" and dtype == torch.float32 and rough
         try:
             assert_within(found, reference(name, x), BOUND + hardware * x.abs().nan_to_num().clamp(max=104).double())
         except AssertionError as error:

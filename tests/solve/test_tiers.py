@@ -175,7 +175,7 @@ def test_auto_chooses_from_the_problem_and_explains():
         layer = nn.Linear(2, 2)
         network = sdesolve.SDE(lambda t, y: layer(y), sde.g)
         assert sdesolve.explain(network, y0, [0, 1], dt=1 / 40, method="euler").tier == "trajectory"
-    assert "registers" in sdesolve.explain(Model("diagonal", (32, 32)), torch.rand(2, 32, 32), [0, 1]).reason
+    assert "cache" in sdesolve.explain(Model("diagonal", (2,)), torch.rand(2, 2500, 2), [0, 1]).reason
     assert sdesolve.explain(sde, y0.cfloat(), [0, 1], method="euler").tier == "torch"
     with pytest.raises(ValueError, match=r"no kernels for torch\.complex64"):
         sdesolve.sdeint(sde, y0.cfloat(), [0, 1], method="euler", backend="numba")

@@ -29,6 +29,7 @@ _OPERATIONS: dict[str, Callable[..., Tensor]] = {
     "xor": operator.xor,
     "checked": _checked,
     "fetch": lambda table, index: table[index],
+    "softplus": lambda x: torch.logaddexp(x, torch.zeros_like(x)),
     "fma": lambda a, b, c: a * b + c,
     "sum": lambda x: x.sum(-1, keepdim=True),
     "peak": lambda x: x.detach().amax(-1, keepdim=True),

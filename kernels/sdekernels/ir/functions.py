@@ -143,6 +143,13 @@ def _log1p(x: Node) -> Node:
     return where(u.eq(1) | u.eq(math.inf), x, call("log", u) * (x / (u - 1)))
 
 
+def _softplus(x: Node) -> Node:
+    """max(x, 0) + log(1 + e) for e = exp(-|x|). That logarithm is 2 atanh(s), with s = e / (2 + e) at most a third."""
+    e = call("exp", -abs(x))
+    s, terms = e / (2 + e), 7 if x.dtype == "f32" else 16
+    return fma(s, horner(s * s, [2 / (2 * k + 1) for k in range(terms)]), where(x > 0, x, 0))
+
+
 def _wave(name: str, x: Node) -> Node:
     form = _FORMATS[x.dtype]
     n, quadrant = _nearest(x, 2 / math.pi)
@@ -247,6 +254,7 @@ FUNCTIONS = {
     "log": Function(_log, lambda y, x: [1 / x]),
     "log1p": Function(_log1p, lambda y, x: [1 / (1 + x)]),
     "sigmoid": Function(lambda x: 1 / (1 + call("exp", -x)), lambda y, x: [y * (1 - y)]),
+    "softplus": Function(_softplus, lambda y, x: [-call("expm1", -y)]),  # so that a tape need not keep x too
     "erf": Function(_erf, lambda y, x: [call("exp", -(x * x)) * (2 / math.sqrt(math.pi))]),
     "sin": Function(functools.partial(_wave, "sin"), lambda y, x: [call("cos", x)]),
     "cos": Function(functools.partial(_wave, "cos"), lambda y, x: [-call("sin", x)]),

@@ -6,14 +6,7 @@ import math
 from collections.abc import Container, Sequence
 
 from ..ir.derivatives import named
-from ..ir.graph import (
-    Node,
-    concat,
-    const,
-    rewrite,
-    where,
-    widen,
-)
+from ..ir.graph import NARROW, Node, concat, const, rewrite, where, widen
 from ..ir.program import planes_for
 from .adjoint import Adjoint
 from .events import Event
@@ -24,11 +17,14 @@ class BackwardPass(ForwardPass):
     """Builds the backward kernel's statements for a tile."""
 
     def backward(self, adjoint: Adjoint, carried_sums: tuple[str, ...]) -> None:
-        """Carries the cotangents of the state and of "own" throughout, and those of `carried_sums` over a stretch."""
+        """Carries the cotangents of the state and of "own" throughout, and those of `carried_sums` over a stretch.
+
+        Of those, only narrow ones: to sum a wide value over the lanes at once is quicker than to carry it.
+        """
         program = self.program
         leaves = list(adjoint.summed | (adjoint.opening.summed if adjoint.opening else {}))
         own = [leaf for leaf in leaves if named("own")(leaf)]
-        shared = [leaf for leaf in leaves if named(*carried_sums)(leaf)]
+        shared = [leaf for leaf in leaves if named(*carried_sums)(leaf) and leaf.width <= NARROW]
 
         def zeros(likes: Sequence[Node]) -> list[Node]:
             return [program.zeros(self.dtype, x.width) for x in likes]

@@ -6,15 +6,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ..ir.graph import (
-    Node,
-    any_lane,
-    at_least,
-    at_most,
-    bind,
-    const,
-    where,
-)
+from ..ir.graph import Node, any_lane, at_least, at_most, bind, const, where
 from ..ir.program import Program
 from .events import Event
 from .jumps import JumpLoop

@@ -8,17 +8,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ..ir.derivatives import named
-from ..ir.graph import (
-    Node,
-    all_checks,
-    concat,
-    const,
-    dependents,
-    first_reached,
-    ordered,
-    rewrite,
-    slot,
-)
+from ..ir.graph import Node, all_checks, concat, const, dependents, first_reached, ordered, rewrite, slot
 from .events import CLOCK
 from .jumps import Jump, step_chances
 

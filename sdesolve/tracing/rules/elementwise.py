@@ -15,7 +15,7 @@ from ..symbols import Constant, Context, Symbol, Unfusable
 from .table import rule
 
 
-def _register(names: str, function: Callable[..., Node], logical: bool = False) -> None:
+def _register(names: str, function: Callable[..., Node], logical: bool = False, **options: Any) -> None:
     """Tensors and run-time numbers reach `function` as nodes, of the state's dtype unless it is `logical`."""
 
     def translate(context: Context, *args: Any, **kwargs: Any) -> Symbol:
@@ -30,7 +30,7 @@ def _register(names: str, function: Callable[..., Node], logical: bool = False) 
 
         return context.map(on_nodes, *operands.values())
 
-    rule(names, numbers=True, pointwise=True)(translate)
+    rule(names, numbers=True, pointwise=True, **options)(translate)
 
 
 def truth(x: Node) -> Node:
@@ -91,8 +91,10 @@ def _hardtanh(x: Node, min_val: Any = -1, max_val: Any = 1) -> Node:
 
 
 def _softplus(x: Node, beta: Any = 1, threshold: Any = 20) -> Node:
-    z = x * beta
-    return where(z > threshold, x, call("log1p", call("exp", at_most(z, threshold))) * (1 / beta))
+    smooth = call("softplus", x * beta) * (1 / beta)
+    if x.dtype == "f32" and not isinstance(threshold, Node):  # 20 or more, from where float32 cannot tell it from x
+        return smooth
+    return where(x * beta > threshold, x, smooth)
 
 
 def _elu(x: Node, alpha: Any = 1) -> Node:
@@ -110,7 +112,7 @@ def _logaddexp(a: Node, b: Node) -> Node:
     return maximum(a, b) + call("log1p", call("exp", gap))
 
 
-for _name in FUNCTIONS.keys() - {"pow"}:
+for _name in FUNCTIONS.keys() - {"pow", "softplus"}:
     _alias = {"sigmoid": "expit"}.get(_name, f"arc{_name[1:]}" if _name[0] == "a" else "")
     _register(f"{_name} {_alias}", lambda *x, name=_name: call(name, *x))
 
@@ -166,12 +168,11 @@ _ARITHMETIC: dict[str, Callable[..., Node]] = {
     "selu": lambda x: _elu(x, 1.6732632423543772) * 1.0507009873554805,
     "gelu": _gelu,
     "silu": lambda x: x * call("sigmoid", x),
-    "mish": lambda x: x * call("tanh", _softplus(x, 1, 40)),
-    "softplus": _softplus,
+    "mish": lambda x: x * call("tanh", call("softplus", x)),
     "hardsigmoid": lambda x: _hardtanh(x + 3, 0, 6) / 6,
     "threshold": lambda x, threshold, value: where(x <= threshold, value, x),
     "nan_to_num": _nan_to_num,
-    "log_sigmoid": lambda x: -_softplus(-x, 1, 40),
+    "log_sigmoid": lambda x: -call("softplus", -x),
 }
 _LOGICAL: dict[str, Callable[..., Node]] = {
     "and logical_and bitwise_and": lambda a, b: truth(a) & truth(b),
@@ -182,6 +183,7 @@ _LOGICAL: dict[str, Callable[..., Node]] = {
 for _table in (_ARITHMETIC, _LOGICAL):
     for _names, _function in _table.items():
         _register(_names, _function, _table is _LOGICAL)
+_register("softplus", _softplus, literal=(2, "threshold"), special=lambda threshold: threshold >= 20)
 
 
 def _plain_power(exponent: float) -> bool:
