@@ -33,7 +33,8 @@ _PARTS = {"f_and_g": {"f", "g"}, "g_prod": {"g", "f_and_g"}, "f_and_g_prod": {"f
 
 def _methods(sde: Any, names: Mapping[str, str] | None) -> dict[str, Callable[..., Any]]:
     """The SDE's methods by their usual names. A combined method is left out if a part of it is renamed."""
-    found = {name: method for name in _NAMES.values() if callable(method := getattr(sde, name, None))}
+    present: dict[str, Any] = {name: getattr(sde, name, None) for name in _NAMES.values()}
+    found = {name: method for name, method in present.items() if callable(method)}
     if not names:
         return found
     renamed = set()
