@@ -9,7 +9,7 @@ packages = find_packages(include=["sdesolve*", "sdecast*"]) + find_packages("ker
 
 setup(
     name="sdesolve",
-    version="0.1.0.dev0",
+    version="0.2.0.dev0",
     description="Neural SDEs on fused Triton and Numba kernels, and continuous-time weather ensembles",
     long_description=Path(__file__).with_name("README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",
@@ -27,10 +27,13 @@ setup(
         "xarray>=2025.8",
         "cf_xarray",
         "cftime",
+        "cf-units>=3.3",
+        "pyproj",
+        "scipy",
         "netCDF4",
         "zarr>=3.0.8",
         "fsspec",
-        "filelock>=3.14",
+        "filelock>=3.21",
         "pyyaml",
         "jinja2",
         "jsonargparse[signatures]",
@@ -40,7 +43,7 @@ setup(
         "tqdm",
     ],
     extras_require={
-        "grib": ["cfgrib"],
+        "grib": ["cfgrib>=0.9.15"],
         "cloud": ["gcsfs"],
         "test": [
             "pytest",
@@ -49,8 +52,7 @@ setup(
             "hypothesis",
             "ruff",
             "mypy",
-            "scipy",
-            "cfgrib",
+            "cfgrib>=0.9.15",
             "torchsde",
             "torchcde",
             "diffusers",

@@ -8,7 +8,7 @@ from .noise.interval import BaseBrownian, BrownianInterval
 from .noise.paths import wiener_paths
 from .solve import compile, explain, sdeint, sdeint_adjoint, trajectory
 
-__version__ = "0.1.0.dev0"
+__version__ = "0.2.0.dev0"
 
 __all__ = [
     "SDE",

@@ -18,8 +18,8 @@ from ..integrate.tier import Tier
 from ..tracing.symbols import Unfusable
 from ..tracing.tape import Recording
 from ..tracing.timed.split import PRODUCTS
-from .cuda_graph import ReplayedStep, repays_replay
-from .scripted import ScriptedSteps, repays_script
+from .cuda_graph.replayed import ReplayedStep, repays_replay
+from .cuda_graph.scripted import ScriptedSteps, repays_script
 from .step import FusedStep
 from .torch import TorchStep
 from .trajectory import FusedTrajectory, function_obstacles, plain_obstacles

@@ -12,7 +12,7 @@ import sdecast
 from sdecast.nets import compiling
 from sdecast.nets.given import Context
 from sdecast.training import losses
-from sdesolve.tiers.capture import frozen_state
+from sdesolve.tiers.cuda_graph.capture import frozen_state
 from tests.cast.conftest import TINY, make_weather
 
 SMALL = {"drift": {"widths": (4,)}, "posterior": {"widths": (4,)}, "terms": 2, "steps": 1, "steps_per_interval": 1}

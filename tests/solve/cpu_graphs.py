@@ -21,7 +21,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from sdekernels.cpu.kernel import Kernel
-from sdesolve.tiers.capture import _begin
+from sdesolve.tiers.cuda_graph.capture import _begin
 from sdesolve.tracing.symbols import Unfusable
 
 aten = torch.ops.aten
@@ -82,9 +82,9 @@ class Card:
         for name in ("_cuda_endAllocateToPool", "_cuda_releasePool"):
             monkeypatch.setattr(torch._C, name, lambda device, pool: None, raising=False)
         monkeypatch.setattr(Kernel, "__call__", lambda *arguments: self.launch(*arguments))
-        monkeypatch.setattr("sdesolve.tiers.capture._GRAPH_DEVICES", ("cpu",))
-        monkeypatch.setattr("sdesolve.tiers.capture._stream", torch.cuda.Stream)
-        monkeypatch.setattr("sdesolve.tiers.capture._begin", self.begin)
+        monkeypatch.setattr("sdesolve.tiers.cuda_graph.capture._GRAPH_DEVICES", ("cpu",))
+        monkeypatch.setattr("sdesolve.tiers.cuda_graph.capture._stream", torch.cuda.Stream)
+        monkeypatch.setattr("sdesolve.tiers.cuda_graph.capture._begin", self.begin)
 
     def begin(self, graph, pool):
         """A dispatch mode would not outlast the switch of inference mode around `capture_begin`."""
@@ -132,9 +132,9 @@ def card(request, monkeypatch, caplog):
 
     caplog.set_level(logging.INFO, "sdesolve")
     monkeypatch.setattr("sdesolve.tiers.choice._fused", too_large)
-    monkeypatch.setattr("sdesolve.tiers.capture._LEAST_OPERATIONS", 0)
-    monkeypatch.setattr("sdesolve.tiers.player._CAPTURE_AFTER", 4)
-    monkeypatch.setattr("sdesolve.tiers.player._players", collections.OrderedDict())
+    monkeypatch.setattr("sdesolve.tiers.cuda_graph.capture._LEAST_OPERATIONS", 0)
+    monkeypatch.setattr("sdesolve.tiers.cuda_graph.player._CAPTURE_AFTER", 4)
+    monkeypatch.setattr("sdesolve.tiers.cuda_graph.player._players", collections.OrderedDict())
     return (RealCard if request.param == "cuda" else Card)(monkeypatch)
 
 

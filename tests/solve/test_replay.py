@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 import sdesolve
-from sdesolve.tiers.capture import Unreplayable, frozen_state
+from sdesolve.tiers.cuda_graph.capture import Unreplayable, frozen_state
 from tests.solve.cpu_graphs import needs_gpu
 from tests.support import assert_close
 
@@ -92,7 +92,7 @@ def solve(card, sde, ts=(0, 0.4, 0.41, 1), **options):
 
 def plainly(*args, **options):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("sdesolve.tiers.capture._LEAST_OPERATIONS", float("inf"))
+        patch.setattr("sdesolve.tiers.cuda_graph.capture._LEAST_OPERATIONS", float("inf"))
         return torch.stack(list(solve(*args, **options)))
 
 

@@ -15,9 +15,9 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 import sdesolve
-from sdesolve.tiers import player
-from sdesolve.tiers.capture import Unreplayable
-from sdesolve.tiers.rehearsal import rehearse
+from sdesolve.tiers.cuda_graph import player
+from sdesolve.tiers.cuda_graph.capture import Unreplayable
+from sdesolve.tiers.cuda_graph.rehearsal import rehearse
 from tests.support import assert_close
 
 SOLVERS = [sdesolve.sdeint, sdesolve.sdeint_adjoint]
@@ -84,7 +84,7 @@ def test_a_training_loop_captures_once_and_sees_each_new_context_weight_and_seed
 def test_activations_that_would_fill_the_card_are_computed_again_to_the_same_gradient(card, monkeypatch, solver):
     model = Latent(card.device)
     saving = trained(model, solver=solver)
-    monkeypatch.setattr("sdesolve.tiers.scripted._SAVED_SHARE", 0)
+    monkeypatch.setattr("sdesolve.tiers.cuda_graph.scripted._SAVED_SHARE", 0)
     assert all(map(torch.equal, trained(model, solver=solver), saving)) and card.captures == 4
     much, little = (player.bytes_of(script.saved()) for script in player._players)
     assert little == 8 * (4 + 16 + 16) < much / 3  # the clock, the noise and the state

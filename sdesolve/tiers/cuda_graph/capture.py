@@ -16,8 +16,8 @@ from torch import Tensor
 
 from sdekernels import agree
 
-from ..tracing.purity import Snapshot
-from ..tracing.states import MAX_BYTES
+from ...tracing.purity import Snapshot
+from ...tracing.states import MAX_BYTES
 from .watch import Watch
 
 Tensors = tuple[Tensor, ...]

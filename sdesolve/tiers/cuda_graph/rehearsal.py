@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ..equations.derivatives import along, recording
+from ...equations.derivatives import along, recording
 from .capture import Function, Tensors, Unreplayable
 from .scribe import Scribe
 from .script import Script, View

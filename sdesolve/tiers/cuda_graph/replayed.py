@@ -6,13 +6,13 @@ from torch import Tensor
 
 from sdekernels import CLOCK, Events
 
-from ..integrate.grid import Segment
-from ..integrate.problem import Problem
-from ..integrate.sources import Source
-from ..integrate.tier import State
+from ...integrate.grid import Segment
+from ...integrate.problem import Problem
+from ...integrate.sources import Source
+from ...integrate.tier import State
+from ..step import FusedStep
+from ..torch import Caller, Stepper
 from .capture import Replay, can_capture
-from .step import FusedStep
-from .torch import Caller, Stepper
 
 _FEW_STEPS = 16
 """A shorter solve does not repay the two steps' worth of Python that a capture adds."""

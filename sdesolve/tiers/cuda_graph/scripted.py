@@ -14,19 +14,19 @@ from torch import Tensor
 
 from sdekernels import agree, table
 
-from ..equations.coefficients import matvec
-from ..equations.derivatives import recording
-from ..integrate.grid import Segment
-from ..integrate.problem import Problem
-from ..integrate.sources import Counter, Source
-from ..integrate.tier import Outputs, State, Tier
-from ..noise.interval import BrownianInterval
-from ..schemes.equation import Step
-from ..tracing.states import same_values
+from ...equations.coefficients import matvec
+from ...equations.derivatives import recording
+from ...integrate.grid import Segment
+from ...integrate.problem import Problem
+from ...integrate.sources import Counter, Source
+from ...integrate.tier import Outputs, State, Tier
+from ...noise.interval import BrownianInterval
+from ...schemes.equation import Step
+from ...tracing.states import same_values
 from .capture import Tensors, Unreplayable, frozen_state, report
-from .cuda_graph import allows_graphs
 from .player import MOST_BYTES, Played, Rows, player_for
 from .rehearsal import Rehearsal, Swap, pulled_back, rehearse
+from .replayed import allows_graphs
 from .script import bytes_of
 
 _FEW_STEPS = 8
