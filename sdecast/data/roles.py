@@ -48,7 +48,7 @@ _TELLING = ("standard_name", "long_name", "units", "axis", "positive", "_Coordin
 def role_of(name: Hashable, variable: xr.Variable | None) -> Role | None:
     """The role of a coordinate, or of a dimension that has no `variable`."""
     attrs = {} if variable is None else variable.attrs
-    by_attrs = _stated_role(tuple((key, str(attrs[key])) for key in _TELLING if key in attrs))
+    by_attrs = _stated_role(tuple((key, str(attrs[key])) for key in attrs if key in _TELLING)) if attrs else None
     by_name = _BY_NAME.get(str(name).lower())
     # An axis alone says less than a name such as lat, and a start is a time too.
     if (by_attrs, by_name) in (("y", "latitude"), ("x", "longitude"), ("time", "start")):

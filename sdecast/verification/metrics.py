@@ -14,10 +14,15 @@ CONVENTIONS = {
 
 def fair_crps(members: Tensor, truth: Tensor) -> Tensor:
     """The unbiased CRPS at each point, with the members on axis 0. For one member it is the absolute error."""
-    errors, count = members - truth, len(members)
-    ranks = torch.arange(1 - count, count, 2).to(errors)
-    pairs = torch.tensordot(ranks, errors.sort(0).values, 1) / max(1, count * (count - 1))
-    return errors.abs().mean(0) - pairs
+    errors = members - truth
+    return errors.abs().mean(0) - _half_mean_distance(errors.sort(0).values)
+
+
+def _half_mean_distance(rising: Tensor) -> Tensor:
+    """Half the mean of |x_i - x_j| over distinct members, from the members in rising order."""
+    count = len(rising)
+    ranks = torch.arange(1 - count, count, 2).to(rising)
+    return torch.tensordot(ranks, rising, 1) / max(1, count * (count - 1))
 
 
 def gaussian_crps(mean: Tensor, std: Tensor, truth: Tensor) -> Tensor:
@@ -38,12 +43,14 @@ def ensemble_terms(members: Tensor, truth: Tensor, weights: Tensor) -> np.ndarra
     The terms are the squared error, the fair CRPS, the variance, the error, and the CRPS whose pair term divides by
     M^2. The variance is unbiased and inflated by (M + 1) / M, so that a calibrated ensemble has spread/skill 1.
     """
-    members, count = members.double(), len(members)
-    mean = members.mean(0)
-    crps = fair_crps(members, truth)
-    variance = (members - mean).square().sum(0) * (count + 1) / (count * max(1, count - 1))
-    biased_crps = crps.lerp((members - truth).abs().mean(0), 1 / count)
-    return area_mean(torch.stack([(mean - truth).square(), crps, variance, mean - truth, biased_crps]), weights)
+    count = len(members)
+    # NumPy's vectorised sort is several times as fast as torch's on a CPU.
+    rising = torch.from_numpy(np.sort(members.numpy(), 0)) if members.is_cpu else members.sort(0).values
+    errors = rising.double() - truth
+    error, absolute, pairs = errors.mean(0), errors.abs().mean(0), _half_mean_distance(errors)
+    variance = errors.sub_(error).square_().sum(0) * (count + 1) / (count * max(1, count - 1))
+    crps, biased_crps = absolute - pairs, absolute - pairs * (count - 1) / count
+    return area_mean(torch.stack([error.square(), crps, variance, error, biased_crps]), weights)
 
 
 def gaussian_terms(mean: Tensor, std: Tensor, truth: Tensor, weights: Tensor) -> np.ndarray:

@@ -57,7 +57,7 @@ class Sums:
         self, tally: Tally, start: int, column: int, members: Tensor, before: Tensor, truth: Tensor
     ) -> None:
         lead, weights = self.cases.leads[column], self.area.weights.to(members.device)
-        block, mean = int(self.blocks[start, column]), members.mean(0, dtype=torch.float64)
+        block, mean = int(self.blocks[start, column]), members.mean(0)
         climate = self.climatology(self.cases.times[start] + lead) if self.climatology.description else None
 
         terms = [metrics.ensemble_terms(each, truth, weights) for each in (members, before[None])]
