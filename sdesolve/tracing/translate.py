@@ -95,7 +95,7 @@ def _translate_call(
 def _run(context: Context, call: Call, values: Sequence[Any], dtypes: Sequence[torch.dtype]) -> list[Any]:
     args, kwargs = _decode((call.args, call.kwargs), values, context.dtype)
     if call.outcome is not None and call.name in ("bool", "item", "is_nonzero"):
-        guard(context, *args, call.outcome)
+        guard(context, args[0], call.outcome)
         return []
     if call.name in ("numpy", "array"):
         raise Unfusable("it goes through NumPy; use torch's functions")
@@ -109,7 +109,7 @@ def _run(context: Context, call: Call, values: Sequence[Any], dtypes: Sequence[t
 
 def _marks(tape: Tape) -> dict[int, str]:
     """The values that derivatives are taken by, and those that `requires_grad_` is called on."""
-    marks = {}
+    marks: dict[int, str] = {}
     for call in tape.calls:
         if call.name == "requires_grad":
             marks |= {ref.key: UNTRACKED for ref in refs(call.args, "value") if ref.key not in marks}

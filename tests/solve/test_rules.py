@@ -5,6 +5,8 @@ import math
 
 import pytest
 import torch
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
 from torch import distributions
 from torch.nn import functional as F
 
@@ -189,3 +191,31 @@ def obstacles(f):
     y = torch.rand(5, 3)
     tape = record(lambda t, y: (f(t, y),), (ZERO.float(), y), snapshot_for_trial([f], y.device)).tape
     translate(Context(5, "f32", True), tape, y.shape, [True])
+
+
+_ITEMS = ["int", "slice", "whole", "new", "scalar", "each", "column", "fixed"]
+
+
+@settings(max_examples=150)
+@given(st.lists(st.sampled_from(_ITEMS), min_size=1, max_size=4), st.sampled_from([1, 3, 5]), st.booleans())
+def test_any_mixture_of_indices_reads_what_torch_reads(kinds, members, own):
+    table = torch.randn(*[members] * own, 3, 4, 3, 5, dtype=torch.float64, requires_grad=True)
+
+    def f(t, y):
+        each = y[:, 0].tanh().mul(3).long()
+        items = {"int": -2, "slice": slice(1, None, 2), "whole": slice(None), "new": None, "scalar": (t - 1).long()}
+        items |= {"each": each[:, None], "column": y[:, 1:].sign().long(), "fixed": torch.tensor([2, -3])}
+        rows = [torch.arange(members)[:, None]] * own
+        found = table[(*rows, *(items[kind] for kind in kinds), each[:, None])]
+        found = found.movedim(0 if own else member_axis, 0).reshape(members, -1)
+        return (found * torch.arange(found.shape[1]).cos()).sum(1, keepdim=True) * y
+
+    assume(sum(kind != "new" for kind in kinds) < 4)
+    probe = {"int": 0, "scalar": 0, "new": None, "slice": slice(None), "whole": slice(None)}
+    wide = torch.zeros(7, 1, dtype=torch.long)
+    index = [probe.get(kind, wide) for kind in kinds]
+    member_axis = 0 if own else table[(*index, wide)].shape.index(7)
+    y = torch.randn(members, 3, dtype=torch.float64)
+    found, expected = from_graph(f, ZERO, y), f(ZERO, y)
+    assert_close(found, expected)
+    assert_close(*(torch.autograd.grad(x.sum(), table)[0] for x in (found, expected)))

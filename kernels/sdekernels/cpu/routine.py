@@ -45,7 +45,7 @@ def _target() -> tuple[Any, ...]:
         return *_host(), 3
     from numba.core import config, registry
 
-    return *registry.cpu_target.target_context.codegen().magic_tuple(), int(config.OPT)
+    return *registry.cpu_target.target_context.codegen().magic_tuple(), int(config.OPT)  # type: ignore[attr-defined]
 
 
 def _compile(write: Write, lanes: int) -> bytes:
@@ -73,7 +73,7 @@ def _compile(write: Write, lanes: int) -> bytes:
     def kernel(block: Any) -> None:
         body(block)  # type: ignore[call-arg]
 
-    _, _, (code, _) = kernel._library.serialize_using_object_code()
+    _, _, (code, _) = kernel._library.serialize_using_object_code()  # type: ignore[attr-defined]
     return json.dumps([kernel.native_name, scratch_bytes[0]]).encode() + b"\n" + code
 
 

@@ -18,6 +18,7 @@ QUERIES = 48
 
 
 def _write_attention(k: Writer, score_block: tuple[int, int], value_block: tuple[int, int]) -> None:
+    """out = softmax(Q K^T / sqrt(width)) V. `keys` is K^T, and `projected` holds [Q, K, V] for each cell."""
     (projected, keys, out), (cells, width) = k.pointers(3), k.integers(2)
     reciprocals, scores = k.scratch(QUERIES), k.remaining_scratch()
     stride, scale, parts = cells + 16, 1 / k.sqrt(k.as_float(width)), (cells + (QUERIES - 1)) // QUERIES

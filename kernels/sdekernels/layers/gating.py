@@ -24,6 +24,7 @@ def _cells(k: Writer, cells: Number) -> Iterator[Number]:
 
 
 def _write_bound(k: Writer, adjoint: bool) -> None:
+    """out = s x, with s = (1 + mean(x^2))^-1/2 over channels. The adjoint is s (seed - s^2 mean(x seed) x)."""
     (cells, width), (out, x, seed) = k.integers(2), k.pointers(3)
     per_channel = 1 / k.as_float(width)
     for cell in _cells(k, cells):
@@ -41,6 +42,7 @@ def _write_bound(k: Writer, adjoint: bool) -> None:
 
 
 def _write_gate(k: Writer, adjoint: bool) -> None:
+    """out = a b, for x = [a, b]. The adjoint is [seed b, seed a]."""
     (cells, width), (out, x, seed) = k.integers(2), k.pointers(3)
     for cell in _cells(k, cells):
         for c in k.range(width, k.lanes):

@@ -18,6 +18,7 @@ CELLS = 48
 
 
 def _write_convolution(k: Writer, rows: int, vectors: int, add: bool) -> None:
+    """out[cell] = x[cell] weights + bias, plus residual[cell] if it is to `add`."""
     (x, weights, bias, residual, out), (cells, inputs, outputs) = k.pointers(5), k.integers(3)
 
     def some_cells(first: Number) -> None:
@@ -38,6 +39,7 @@ def _write_convolution(k: Writer, rows: int, vectors: int, add: bool) -> None:
 
 
 def _write_weight_gradient(k: Writer, vectors: int) -> None:
+    """sums[item] = the sum over the item's share of the cells of x[cell]^T seed[cell]."""
     (x, seed, sums), (share, cells, inputs, outputs) = k.pointers(3), k.integers(4)
     for item in k.items():
         mine = k.minimum(cells - item * share, share)

@@ -68,6 +68,7 @@ class _Member:
 
 
 def _write_forward(k: Writer) -> None:
+    """out = u sigmoid(u), with u = weight n + bias and n = (x - mean) / sqrt(variance + eps) over each group."""
     m, (x, weight, bias, eps, out, statistics) = _Member(k), k.pointers(6)
     first, second = k.remaining_scratch(), k.remaining_scratch() + m.width
 
@@ -93,6 +94,10 @@ def _write_forward(k: Writer) -> None:
 
 
 def _write_backward(k: Writer) -> None:
+    """out = (d - mean(d) - n mean(d n)) / sqrt(variance + eps) over each group, with d = weight seed silu'(u).
+
+    `affine` gets each channel's sums of n seed silu'(u) and of seed silu'(u): the gradients of weight and bias.
+    """
     m, (x, weight, bias, statistics, seed, out, affine) = _Member(k), k.pointers(7)
     shift, slope = k.remaining_scratch(), k.remaining_scratch() + m.width
 

@@ -53,6 +53,7 @@ class _Spectra:
 
 
 def _write_product(k: Writer, shape: tuple[int, int], gradient: bool) -> None:
+    """out = down(up(a[0]) up(b[0]) + up(a[1]) up(b[1])), where `up` takes a spectrum to the finer grid."""
     (a, b, out), (count,) = k.pointers(3), k.integers(1)
     grid, spectra = FineGrid(k, shape), _Spectra(k, shape)
     total, left, right = (k.scratch(grid.cells) for _ in range(3))

@@ -149,6 +149,7 @@ def _write_weights_adjoint(k: Writer) -> None:
 
 
 def _write_convolution(k: Writer, rows: int, vectors: int, add: bool) -> None:
+    """A tile of out = A^T [the sum over inputs of (G w G^T) * (B^T x B)] A + bias, with * point by point."""
     (x, weights, bias, residual, out), tiles = k.pointers(5), _Tiles(k, GROUP, in_place=True)
     inputs, outputs = tiles.inputs, tiles.outputs
     for item in k.items():

@@ -49,7 +49,7 @@ class Adjoint:
         self.opening = None if opening is None else Adjoint(opening, width, own, gradients)
         if jump is not None and step not in self.kept:
             self.kept.append(step)
-        self.tape = sum(planes_for(x.width) for x in self.kept) + (self.opening.tape if self.opening else 0)
+        self.tape: int = sum(planes_for(x.width) for x in self.kept) + (self.opening.tape if self.opening else 0)
 
     @property
     def reaches_shared(self) -> bool:

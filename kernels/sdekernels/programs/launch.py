@@ -111,7 +111,7 @@ def reference(trajectory: Trajectory, run: Run, inputs: Sequence[Tensor]) -> tup
 def _arguments(trajectory: Trajectory, run: Run, inputs: Sequence[Tensor], given: Sequence[Tensor]) -> dict[str, Any]:
     """What the forward and the backward kernel both take."""
     state, shared, own, *tables = inputs
-    arguments = {"members": state.shape[0], "count": run.events.clock.shape[0], "stretch": run.stretch}
+    arguments: dict[str, Any] = {"members": state.shape[0], "count": run.events.clock.shape[0], "stretch": run.stretch}
     arguments |= {"state": state, "numbers": run.numbers, "shared": shared, "own": own, "table_rows": run.rows}
     arguments |= {f"given{k}": part for k, part in enumerate(given)}
     arguments |= zip(trajectory.table_names, tables, strict=True)

@@ -17,24 +17,38 @@ from ..ir.program import Program
 from ..runtime import backends
 from .layout import FieldTile, Keys, Runs, split_field
 
+_RESULT_SCALE = 2
+"""The place in `Tree.scales` of the factor for the results."""
+
+
+def _half(right: Node, Z: Node, W: Node, w: Node) -> list[Node]:
+    """W at an interval's start and its increment w, for one half of it. With Z ~ N(0, h), the left has (w + Z) / 2."""
+    left = (w + Z) * 0.5
+    return [W + left * right.to("f64"), where(right, w - left, left)]
+
+
+def _half_with_area(right: Node, h: Node, Z: Node, N: Node, W: Node, w: Node, I: Node, H: Node) -> list[Node]:
+    """The same with I, the integral of W up to the start, and the space-time area H. Z and N are N(0, h).
+
+    w_left = w / 2 + 3 H / 2 + Z / 4,    H_left and H_right = H / 4 - Z / 8 +- N / sqrt(48)
+    """
+    left = w * 0.5 + H * 1.5 + Z * 0.25
+    common, apart = H * 0.25 - Z * 0.125, N * 48**-0.5
+    passed = (W + left * 0.5 + common + apart) * (h * 0.5 * right.to("f64"))  # the integral over the left half
+    half = [W + left * right.to("f64"), where(right, w - left, left)]
+    return [*half, I + passed, common + apart * (1 - right.to("f64") * 2)]
+
 
 def _descend(tile: FieldTile, x: Node, root: Sequence[Node]) -> list[Node]:
     """W(x), and its integral over time if `root` holds the space-time area beside the increment. All float64."""
     program, area = tile.program, len(root) > 1
 
     def split(x: Node, node: Node, h: Node, scale: Node, *path: Node) -> list[Node]:
+        """Go into the half that holds x. `h` is the interval's length, and `scale` its root."""
         right = x >= 0.5
         draws = [tile.normals(node, ((node >> 32) << 2) + k, "f64") * scale for k in range(len(root))]
         place = [x * 2 - right.to("f64"), node * 2 + right.to("i64"), h * 0.5, scale * 0.5**0.5]
-        if not area:
-            W, w = path
-            left = (w + draws[0]) * 0.5
-            return [*place, W + left * right.to("f64"), where(right, w - left, left)]
-        W, w, I, H = path
-        left, common, apart = w * 0.5 + H * 1.5 + draws[0] * 0.25, H * 0.25 - draws[0] * 0.125, draws[1] * 48**-0.5
-        passed = (W + left * 0.5 + common + apart) * (h * 0.5 * right.to("f64"))
-        half = [W + left * right.to("f64"), where(right, w - left, left)]
-        return [*place, *half, I + passed, common + apart * (1 - right.to("f64") * 2)]
+        return [*place, *(_half_with_area(right, h, *draws, *path) if area else _half(right, *draws, *path))]
 
     def level(_: Node, x: Node, *rest: Node) -> list[Node]:
         if x.varying:
@@ -82,7 +96,7 @@ def build(backend: str, dtype: str, parts: int, keying: str, own_times: bool, ru
                 length = time(ends[1]) - time(ends[0])
                 results.append(where(length.eq(0), 0, (b[1] - a[1]) / length - (a[0] + b[0]) * 0.5))
             for k, result in enumerate(results):
-                scaled = result * program.load("scales", "f64", 2)
+                scaled = result * program.load("scales", "f64", _RESULT_SCALE)
                 program.store_rows(f"out{k}", tile.rows.shifted(interval * tile.page), scaled.to(dtype))
 
         program.loop(program.integer("rows"), visit)

@@ -12,8 +12,11 @@ from ..ir.program import Program
 from ..runtime import backends
 from .layout import FieldTile, Keys, Runs, split_field
 
+_INDEX = ("step", "stream", "output")
+
 
 def build(backend: str, dtype: str, parts: int, keying: str, runs: Runs, by_chance: bool = False) -> Program:
+    """For each row: x[i] <- the sum over j of weights[row, i, j] [x, z][j], and out[output] = x if it has an output."""
     program = Program(backends.module(backend).lanes("f32"), narrow=False)
 
     def tile_body(number: Node) -> None:
@@ -22,7 +25,7 @@ def build(backend: str, dtype: str, parts: int, keying: str, runs: Runs, by_chan
         program.let(*tile.identity(), tile.block, tile.rows.offset, tile.rows.valid)
 
         def advance(row: Node, *x: Node) -> Sequence[Node]:
-            step, stream, output = (program.load("index", "i64", row * 3 + k) for k in range(3))
+            step, stream, output = (program.load("index", "i64", row * len(_INDEX) + k) for k in range(len(_INDEX)))
             inputs = [*x, *(draw(step, stream + k, dtype) for k in range(parts))]
             start = row * (2 * parts * parts)
             following = []

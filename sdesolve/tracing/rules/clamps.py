@@ -42,7 +42,7 @@ def _proxy(nodes: Sequence[Node], pairs: Sequence[tuple[Node, Node]], shares: Sh
         terms = [node * share for node, share in zip(nodes, shares[()], strict=True) if share]
         return sum(terms, const(0, nodes[0].dtype))
     (a, b), *later = pairs
-    branches = []
+    branches: list[tuple[Node, Node]] = []
     for sign, condition in ((-1, a < b), (0, a <= b), (1, a > b)):
         if cases := {order[1:]: share for order, share in shares.items() if order[0] == sign}:
             branch = _proxy(nodes, later, cases)

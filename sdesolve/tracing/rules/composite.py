@@ -24,8 +24,10 @@ Translate = Callable[[Context, str, Signature, tuple, dict], list[Any]]
 
 
 def _overlap(a: Tensor, b: Tensor) -> bool:
-    shared = a.untyped_storage().data_ptr() == b.untyped_storage().data_ptr()
-    return shared and bool(np.isin(*(places(x.shape, (x.stride(), x.storage_offset())) for x in (a, b))).any())
+    if a.untyped_storage().data_ptr() != b.untyped_storage().data_ptr():
+        return False
+    first, second = (places(x.shape, (x.stride(), x.storage_offset())) for x in (a, b))
+    return bool(np.isin(first, second).any())
 
 
 class _Opening(TorchDispatchMode):

@@ -65,9 +65,8 @@ def _masked(context: Context, x: Symbol, index: Any) -> tuple[tuple, Selected]:
 def _looked_up(context: Context, x: Any, index: Any) -> Symbol:
     """Whole numbers drop their axes. Tensors broadcast together, and their axes lead unless they are adjacent."""
     shape, items = context.shape, _items(index, len(x.shape))
-    kept = [n for n, item in enumerate(items) if item is None or isinstance(item, slice) or getattr(item, "shape", ())]
-    tensors = [n for n in kept if items[n] is not None and not isinstance(items[n], slice)]
-    others = [n for n in kept if n not in tensors]
+    tensors = [n for n, item in enumerate(items) if len(getattr(item, "shape", ())) > 0]
+    others = [n for n, item in enumerate(items) if item is None or isinstance(item, slice)]
     adjacent = tensors and not any(tensors[0] < n < tensors[-1] for n in others)
     ahead = [n for n in others if n < tensors[0]] if adjacent else []
     behind = others[len(ahead) :]

@@ -38,7 +38,7 @@ Index = Varying | np.ndarray
 def along(numbers: Any, after: int) -> np.ndarray:
     """Fixed indices, with so many more axes of the result behind them."""
     array = np.asarray(numbers)
-    return array.reshape(*array.shape, *[1] * after)
+    return array.reshape((*array.shape, *[1] * after))
 
 
 def _member_axis(context: Context, table: Any, indices: Sequence[Index], shape: Shape) -> int | None:
@@ -67,7 +67,8 @@ def _aligned(context: Context, index: Varying, shape: Shape, axis: int | None) -
     """Indices as a symbol with all the axes of the result."""
     rank = len(index.indices.shape)
     before = len(shape) - index.after - rank
-    symbol = context.symbol(index.indices, axis - before if axis in range(before, before + rank) else None)
+    inner = axis - before if axis is not None and before <= axis < before + rank else None
+    symbol = context.symbol(index.indices, inner)
     if not symbol.node.real or getattr(index.indices, "dtype", None) == torch.uint8:
         raise Unfusable("a mask has a fused form only as the one tensor in an index; use torch.where")
     place = None if symbol.axis is None else symbol.axis + before
