@@ -61,6 +61,9 @@ def main():
     print(f"{'one call of h and g':28}{'eager':>8}{'MB':>8}{'compiled':>10}{'MB':>8}")
     for name, variables, preset in ("the default global model", "ab", None), ("paper-era5", "abcde", "paper-era5"):
         dynamics, z, context = untrained("cpu", MEMBERS, variables, preset)
+        for layer in dynamics.modules():  # as `sdecast.load` leaves them on CUDA
+            if isinstance(layer, torch.nn.Conv2d):
+                layer.to(memory_format=torch.channels_last)
         sde, t = dynamics.sde(context), torch.zeros(())
         totals = [map(sum, zip(way(sde.f, t, z), way(sde.g, t, z), strict=True)) for way in (eager, compiled)]
         (launches, moved), (fused, fused_moved) = totals

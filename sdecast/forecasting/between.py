@@ -104,7 +104,7 @@ def _fill(
 
     for fractions, firsts in alike.items():
         rows = itertools.product(range(states.shape[0]), firsts, range(states.shape[2]))
-        while batch := list(itertools.islice(rows, batch_size(dynamics.device, states.shape))):
+        while batch := list(itertools.islice(rows, batch_size(dynamics))):
             runs, starts, numbers = map(np.array, zip(*batch, strict=True))
             ends = [states[runs, np.searchsorted(times, end), numbers] for end in (starts, starts + interval)]
             pairs = torch.from_numpy(np.stack(ends, 1)).to(dynamics.device)

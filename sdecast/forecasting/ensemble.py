@@ -1,7 +1,6 @@
 """Ensembles from arrays: how many members are solved at once, and the one loop that solves a batch of them."""
 
 import itertools
-import math
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -11,21 +10,31 @@ from torch import Tensor
 from ..config.stepping import Stepping
 from ..config.times import HOUR, show_duration
 from ..nets.forecaster import Forecaster
+from ..storage.sizes import memory
 from ..storage.tiles import Tiling, indices
 from .given import knots
 from .starts import Start
 
 # Grid cells in one batch of members. On a CPU, larger batches fall out of the cache.
 BATCH_CELLS = {"cpu": 2**15}
-ACCELERATOR_BATCH_CELLS = 2**20
+ACCELERATOR_BATCH_CELLS = 2**20  # where the memory is not known
+CARD_SHARE = 0.25  # of a card's memory for one evaluation, since a CUDA graph holds as much again
+MOST_NUMBERS = 2**23 - 1  # in a batch's state. Beyond, a card is busy anyway, and the solver replays no graph.
 MOST_STEPS = 10**6
 
 Member = tuple[Start, int]
 
 
-def batch_size(device: torch.device, shape: Sequence[int]) -> int:
-    """The most members to solve at once, for states whose `shape` ends in (y, x)."""
-    return max(1, BATCH_CELLS.get(device.type, ACCELERATOR_BATCH_CELLS) // math.prod(shape[-2:]))
+def batch_size(dynamics: Forecaster) -> int:
+    """The most members to solve at once. It does not depend on how much of a card is free, so that runs repeat."""
+    channels, rows, columns = dynamics.layout.shape
+    cells = BATCH_CELLS.get(dynamics.device.type, ACCELERATOR_BATCH_CELLS)
+    if dynamics.device.type == "cuda":
+        drift = dynamics.blueprint.config.drift
+        # A generous count of the numbers alive at once: the transport's pairs, and a U-Net's skips and temporaries.
+        floats_per_cell = 100 * channels + 2 * max(drift.widths) * (drift.blocks + 8)
+        cells = min(int(CARD_SHARE * memory(dynamics.device) / (4 * floats_per_cell)), MOST_NUMBERS // channels)
+    return max(1, cells // (rows * columns))
 
 
 def check_steps(leads: np.ndarray, stepping: Stepping) -> None:
@@ -98,7 +107,7 @@ def stream_ensembles(
     """The whole ensembles at one lead after another: (start, member, channel, y, x), as `stream_batch` gives them."""
     dynamics.compiler.expect_forecast(len(starts) * members * stepping.evaluations(leads[-1] / HOUR))
     streams = []
-    for some, numbers in Tiling.of((len(starts), members), batch_size(dynamics.device, dynamics.layout.shape)):
+    for some, numbers in Tiling.of((len(starts), members), batch_size(dynamics)):
         batch = list(itertools.product(starts[some], indices(numbers)))
         streams.append(stream_batch(dynamics, batch, leads, seed, stepping))
     for parts in zip(*streams, strict=True):

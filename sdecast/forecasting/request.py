@@ -88,7 +88,7 @@ class Request:
 
     def batches(self, processes: int = 1) -> Tiling:
         """Batches that fit the device, and are enough to keep all `processes` busy."""
-        fitting = batch_size(self.dynamics.device, self.layout.shape)
+        fitting = batch_size(self.dynamics)
         return Tiling.of(self.shape[:3], min(fitting, math.ceil(math.prod(self.shape[:3]) / processes)))
 
     def solve(self, box: Box, slabs: Iterable[Box], advance: Callable[[int], Any]) -> Iterator[torch.Tensor]:

@@ -86,6 +86,10 @@ def load(folder: str | PathLike[str], device: str = "auto") -> Model:
         reason = f"{DESCRIPTION} lacks the entry {error}" if isinstance(error, KeyError) else error
         raise ValueError(f"The model in {folder} cannot be loaded: {reason}") from error
     model.dynamics.to(target)
+    if target.type == "cuda":  # or each convolution would first copy its weights into that order
+        for layer in model.dynamics.modules():
+            if isinstance(layer, torch.nn.Conv2d):
+                layer.weight.data = layer.weight.data.contiguous(memory_format=torch.channels_last)
     if not has_bfloat16(target):
         model.dynamics.precision = "float32"
     return model

@@ -12,9 +12,9 @@ from .blueprint import Blueprint
 Coefficient = Callable[[Tensor, Tensor], Tensor]
 
 DEVICES, BACKEND = ("cuda",), "inductor"
-# Estimates, not timings. An eager drift of the default size moves about 6 kB a cell, so this many evaluations of one
+# Estimates, not timings. An eager drift of the default size moves about 14 kB a cell, so this many evaluations of one
 # cell take a card with 2 TB/s about as long as one compile does.
-REPAYING_EVALUATIONS = 1e10
+REPAYING_EVALUATIONS = 5e9
 # Training compiles about eight variants: for each stage's batch, and for validations.
 REPAYING_MINUTES, REPAYING_STEPS = 30, 50_000
 TOLERANCE = {"float32": 1e-2, "bfloat16": 1e-1}  # of the result's norm. Convolutions may run in TF32.

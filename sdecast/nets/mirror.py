@@ -63,9 +63,15 @@ class Mirror(nn.Module):
 
             return one_way
         upright, mirrored = (network.at_place(place, precision) for place in places)
+        together = network.at_place(torch.cat(places), precision)
 
         def both_ways(*inputs: Tensor) -> Tensor:
             x = torch.cat(inputs, 1)
-            return (upright(x) + back(mirrored(x.flip(-2) * self.input_signs))) / 2
+            image = x.flip(-2) * self.input_signs
+            if torch.compiler.is_compiling():  # One pass halves a GPU's launches, but would outgrow a CPU's cache.
+                direct, reflected = together(torch.cat([x, image])).chunk(2)
+            else:
+                direct, reflected = upright(x), mirrored(image)
+            return (direct + back(reflected)) / 2
 
         return both_ways

@@ -22,6 +22,16 @@ class Conditioned(nn.Module):
         self.embedding = nn.Conv2d(place_features, network.widths[0], 1, bias=False) if place_features else None
 
     def at_place(self, place: Tensor, precision: str) -> Callable[..., Tensor]:
-        """The network as a function of its inputs, which it joins along the channels."""
+        """The network as a function of its inputs, which it joins along the channels.
+
+        Each of the places serves an equal run of the members.
+        """
         embedded = None if self.embedding is None else self.embedding(place)
-        return lambda *inputs: run(self.unet, torch.cat(inputs, 1), embedded, precision)
+
+        def network(*inputs: Tensor) -> Tensor:
+            x, context = torch.cat(inputs, 1), embedded
+            if context is not None and 1 < len(context) < len(x):
+                context = context.repeat_interleave(len(x) // len(context), 0)
+            return run(self.unet, x, context, precision)
+
+        return network

@@ -3,14 +3,22 @@
 import os
 from contextlib import suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    import torch
 
 
 def gigabytes(size: float) -> str:
     return f"{size / 1e9:,.1f} GB"
 
 
-def memory() -> float:
-    """The bytes that this process may use: the machine's memory, or its container's limit."""
+def memory(device: "torch.device | None" = None) -> float:
+    """The bytes that this process may use: a CUDA card's, or else the machine's or its container's."""
+    if device is not None and device.type == "cuda":
+        import torch  # `prepare` runs without it.
+
+        return torch.cuda.get_device_properties(device).total_memory
     limits = [float("inf")]
     with suppress(AttributeError, ValueError, OSError):
         limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
@@ -19,9 +27,9 @@ def memory() -> float:
     return min(limits)
 
 
-def require_memory(size: float, what: str, repair: str) -> None:
+def require_memory(size: float, what: str, repair: str, device: "torch.device | None" = None) -> None:
     """Refuse `size` bytes unless they fit in half the memory, which leaves room for one working copy."""
-    if size > memory() / 2:
+    if size > (total := memory(device)) / 2:
         raise MemoryError(
-            f"{what} would take {gigabytes(size)}, more than half of the {gigabytes(memory())} of memory. {repair}"
+            f"{what} would take {gigabytes(size)}, more than half of the {gigabytes(total)} of memory. {repair}"
         )

@@ -63,11 +63,11 @@ class Debiasing:
             cells[name] = random.choice(len(chances), max(1, VALUES // len(windows)), p=chances / chances.sum())
 
         found, mine = defaultdict(list), ranks.share(len(windows))
-        size, hours = batch_size(dynamics.device, dynamics.layout.shape), dynamics.interval_hours * np.array(leads)
+        size, hours = batch_size(dynamics), dynamics.interval_hours * np.array(leads)
         for first in range(0, len(mine), size):
             rows = mine[first : first + size]
-            sample = self.period.take(windows[rows], leads[-1])
-            z0, context = dynamics.started(sample.fields[:, 0], sample.times, sample.given)
+            sample = self.period.take(windows[rows], leads[-1], dynamics.blueprint.lags)
+            z0, context = dynamics.started(sample.fields[:, 0], sample.times, sample.given, past=sample.past)
             for lead, z in zip(leads, dynamics.solve(z0, context, hours, list(rows), stepping), strict=True):
                 knot = int(np.abs(np.array(CORRECTED_LEADS) - lead).argmin())
                 both = torch.stack([normaliser.unscaled(z).cpu(), sample.fields[:, lead]]).flatten(-2).numpy()

@@ -30,8 +30,8 @@ class Finishing:
         self.model, dynamics = model, model.dynamics
         self.short = Validation(dynamics, period, starts, model.config.horizon)
         self.stability = Validation(dynamics, period, max(1, starts // 3), LONG_HORIZON)
-        many_short = Validation(dynamics, period, 16 * starts // 3, 2)
-        self.samples = many_short, Validation(dynamics, period, starts, LONG_HORIZON)
+        many_short = Validation(dynamics, period, 16 * starts // 3, 2, warped=True)
+        self.samples = many_short, Validation(dynamics, period, starts, LONG_HORIZON, warped=True)
         self.debiasing = Debiasing(dynamics, training, starts)
         self.calibrating = model.config.calibrate and bool(dynamics.calibration())
 
@@ -71,7 +71,7 @@ def affordable_starts(model: Model, training: Period, period: Period, budget: Bu
     dynamics, config = model.dynamics, model.config
     if not budget.timed:
         return config.validation_starts or STARTS
-    one_batch = max(1, batch_size(dynamics.device, model.layout.shape) // MEMBERS)
+    one_batch = max(1, batch_size(dynamics) // MEMBERS)
     probe = Validation(dynamics, period, min(STARTS, one_batch * ranks.count()), 1)
     for _ in range(2):  # The first compiles kernels.
         before = time.monotonic()

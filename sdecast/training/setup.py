@@ -74,8 +74,7 @@ def _check_size(layout: Layout, config: Config, device: torch.device) -> None:
         for level, width in enumerate(network.widths if network.kind != "none" else ()):
             floats_per_cell += 12 * network.blocks * width / 4**level  # what two blocks keep for the backward pass
     size = 4 * config.batch_size / ranks.count() * math.prod(layout.grid.shape) * floats_per_cell
-    if device.type == "cpu":
-        require_memory(size, f"A batch of {config.batch_size:,}", "Lower batch_size, or coarsen the grid.")
+    require_memory(size, f"A batch of {config.batch_size:,}", "Lower batch_size, or coarsen the grid.", device)
 
 
 def from_scratch(

@@ -21,11 +21,12 @@ class Validation:
     """The same starts and the same noise each time, so that scores differ only because the model does.
 
     It scores at 1, 2, 4, ... intervals, and at the longest lead up to `horizon` intervals that the period allows.
+    If `warped`, it scores warped channels by their normal scores, which a few heavy showers cannot dominate.
     """
 
-    def __init__(self, dynamics: Forecaster, period: Period, starts: int, horizon: int):
+    def __init__(self, dynamics: Forecaster, period: Period, starts: int, horizon: int, warped: bool = False):
         horizon, windows = longest_windows(period.states, dynamics.blueprint.interval, horizon, "validation")
-        self.dynamics, self.period = dynamics, period
+        self.dynamics, self.period, self.warped = dynamics, period, warped
         self.windows = windows[spread_evenly(len(windows), starts)]
         self.intervals = np.union1d(2 ** np.arange(horizon.bit_length()), horizon)
 
@@ -40,7 +41,7 @@ class Validation:
         "spectral_error" is the mean size of the logarithm of the members' power over the truth's, in short waves.
         """
         mine = ranks.share(len(self.windows))
-        size = max(1, batch_size(self.dynamics.device, self.dynamics.layout.shape) // MEMBERS)
+        size = max(1, batch_size(self.dynamics) // MEMBERS)
         parts = []
         for first in range(0, len(mine), size):
             parts.append(self._terms(mine[first : first + size], self.intervals[:leads], stepping, tree))
@@ -59,11 +60,14 @@ class Validation:
         seeds = list(range(MEMBERS * rows.start, MEMBERS * rows.stop))
         hours = intervals * dynamics.interval_hours
         states = torch.stack(list(dynamics.solve(z, context, hours, seeds, stepping, tree)))
-        forecasts = normaliser.decode(states).cpu().unflatten(1, (-1, MEMBERS))
+        forecasts, observed = normaliser.decode(states), normaliser.filled(sample.fields.to(dynamics.device))
+        if self.warped:
+            forecasts, observed = normaliser.warped(forecasts), normaliser.warped(observed)
+        forecasts = forecasts.cpu().unflatten(1, (-1, MEMBERS))
         weights = torch.from_numpy(dynamics.blueprint.weights())
         terms = [
             [ensemble_terms(ahead[row], truth[n], weights) for ahead, n in zip(forecasts, intervals, strict=True)]
-            for row, truth in enumerate(dynamics.normaliser.filled(sample.fields))
+            for row, truth in enumerate(observed.cpu())
         ]
         truths = normaliser.encode(sample.fields[:, intervals.tolist()].to(dynamics.device))
         ours, true = (

@@ -57,7 +57,7 @@ class ModelForecasts:
         check_seed(seed)
         self.model, self.layout, self.data = model, model.layout, regridded(data, model.layout)
         self.members, self.seed, self.stepping = members, seed, stepping
-        self.group_size = max(1, batch_size(model.dynamics.device, model.layout.shape) // members)
+        self.group_size = max(1, batch_size(model.dynamics) // members)
         self.attrs: dict[str, Any] = {
             "seed": seed,
             "method": stepping.method,

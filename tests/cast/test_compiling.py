@@ -24,7 +24,7 @@ def region():
 
 
 MODELS = {
-    "globe": (make_weather, {"transport": True, "mirror": True, "envelope": True, "spectral_weight": 0.1}),
+    "globe": (make_weather, {"transport": True, "mirror": True, "memory": 1, "envelope": True, "spectral_weight": 0.1}),
     "torus": (
         lambda: sdecast.simulate_sqg(1, 4, spinup_days=0, size=8),
         {"transport": True, "drift": {"kind": "none"}},
@@ -56,13 +56,14 @@ def test_every_drift_and_loss_traces_as_one_graph(name):
     if blueprint.driven:
         given = torch.cat([torch.from_numpy(blueprint.forcing.read(pair)[0]), fields], 2)
         given = given[:, :, : dynamics.given.features]
-    states, context = dynamics.started(fields, data.time.values[:1], given)
+    past = fields[:, 1:] if blueprint.config.memory else None
+    states, context = dynamics.started(fields, data.time.values[:1], given, past=past)
     batch = losses.Batch(states, context, [0], torch.from_numpy(blueprint.weights()).float())
     z, t = states[:, 0], torch.tensor(0.4)
 
     if dynamics.continuous:
         sde = dynamics.sde(context)
-        functions = [(sde.f, t, z), (sde.g, t, z)]
+        functions = [(sde.f, t, z), (sde.g, t, z), (losses.matching_loss, dynamics, batch, None)]
         functions.append((losses.crps_of, dynamics, batch, torch.randn(1, losses.MEMBERS, *z.shape[1:])))
     else:
         functions = [(dynamics.velocity(z, context), t, z), (losses.flow_loss, dynamics, batch, None)]
@@ -72,7 +73,7 @@ def test_every_drift_and_loss_traces_as_one_graph(name):
         for each in function, traced(function):
             torch.manual_seed(0)
             results.append(each(*arguments))
-        assert_close(*results)
+        assert_close(*results, rtol=1e-4, atol=1e-5)
 
 
 @pytest.fixture

@@ -10,6 +10,7 @@ import pytest
 import torch
 from torch import distributed
 
+from sdecast.forecasting.ensemble import batch_size
 from sdecast.storage import ranks
 from sdecast.training.optimisers import Soap
 
@@ -88,3 +89,13 @@ def test_soap_takes_the_same_steps_on_a_device_without_float64():
         state = {}
         results.append([Soap._direction(state, gradient.as_subclass(kind)).cpu() for gradient in gradients])
     torch.testing.assert_close(*results)
+
+
+def test_batches_grow_with_a_cards_memory_up_to_what_a_graph_replays(model, monkeypatch):
+    on_a_card = mock.Mock(device=torch.device("cuda:1"), layout=model.layout, blueprint=model.dynamics.blueprint)
+    sizes = []
+    for gigabytes in 2, 8, 800:
+        card = mock.Mock(total_memory=gigabytes * 10**9)
+        monkeypatch.setattr(torch.cuda, "get_device_properties", {on_a_card.device: card}.get)
+        sizes.append(batch_size(on_a_card))
+    assert sizes[1] // 4 == sizes[0] > 1000 and 2**22 < sizes[2] * 2 * 72 < 2**23
