@@ -61,7 +61,7 @@ class BySolver(LORENZ["LatentSDE"]):
         mean, log_scale = self.first(context[0]).chunk(2, 1)
         first = Normal(mean, (log_scale - 2).exp())
         y0, ts = nn.functional.pad(first.rsample(), (0, 1)), torch.arange(float(OBSERVATIONS))
-        bm = torchsde.BrownianInterval(0.0, ts[-1], y0.shape, dt=0.5)
+        bm = torchsde.BrownianInterval(0.0, ts[-1], y0.shape, dt=0.5, entropy=int(torch.randint(2**31, ())))
         ys = torchsde.sdeint(Steered(self, context), y0, ts, bm, method="euler", dt=0.5)
         reconstruction = self.likelihood(ys[..., :-1].transpose(0, 1)).log_prob(x).sum((1, 2))
         return (ys[-1, :, -1] + kl_divergence(first, self.initial()).sum(1) - reconstruction).mean() / OBSERVATIONS
@@ -93,7 +93,7 @@ def test_latent_lorenz(benchmark, report):
     report(f"{text}; ours ends at {ours[-1][1]:.2f} after {ours[-1][0]:.1f} s", their_seconds >= 10 * seconds)
 
 
-@pytest.mark.parametrize("paths", [64, 8192])
+@pytest.mark.parametrize("paths", [64, 4096])
 def test_matching_loss(race, device, paths):
     """A gradient of a bridge's loss. No peer has matching: they get a path KL by solving, here in 32 steps."""
     sde, x0 = MLP.sde(device), torch.tensor(MLP.y0(paths), device=device)

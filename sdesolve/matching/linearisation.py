@@ -55,7 +55,7 @@ class Linearisation:
 
     @torch.no_grad()
     def best_path(self, first: Belief, evidence: Evidence, like: Tensor, sweeps: int) -> Tensor:
-        """Where to linearise, out of at most `sweeps` tries. The first is the mean under the SDE's noise alone."""
+        """Where to linearise, out of at most `sweeps` tries. The first is the mean under the noise alone."""
 
         def mean_under(sde: Linear) -> Tensor:
             _, marginals = smooth(sde, self._blocks.number(self._times), first, evidence)
@@ -115,7 +115,8 @@ class Linearisation:
         z = _middles(path)
         f, z = (self._blocks.vector(x) for x in (self._prior.drift(self._middles, z), z))
         variance = sde.D.diagonal(dim1=-2, dim2=-1)
-        terms = (f - sde.A.bmm(z) - sde.b)[..., 0].square() / variance * self._blocks.number(self._gaps)[:, None] / 2
+        error, gaps = (f - sde.A.bmm(z) - sde.b)[..., 0], self._blocks.number(self._gaps)[:, None]
+        terms = gaps * error.square() / (2 * variance)
         if not self._prior.sde.additive:
             terms = terms + (self._covariance(path).diagonal(dim1=-2, dim2=-1) / variance).log().square() / 4
         counted = self._gaps > 0

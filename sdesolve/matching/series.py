@@ -25,9 +25,8 @@ FULL_UP_TO = 32  # components, for covariance="auto". A full covariance costs th
 def _cholesky(covariance: Tensor, members: int) -> Tensor:
     root, failed = torch.linalg.cholesky_ex((covariance + covariance.mT) / 2)
     repair = "The drift may be far too unstable for these gaps, or the evidence's scale far too small."
-    require(
-        failed.view(members, -1) == 0, "The posterior's covariance is not positive definite", repair, NumericalError
-    )
+    definite = failed.view(members, -1) == 0
+    require(definite, "The posterior's covariance is not positive definite", repair, NumericalError)
     return root
 
 
@@ -71,7 +70,8 @@ class _Pieces(_Stretches):
 
     def __init__(self, stretches: Stretch, blocks: Blocks, like: Tensor) -> None:
         t0, t1 = (t.reshape(len(like), -1)[:, 0] for t in (stretches.t0, stretches.t1))
-        super().__init__(t0, torch.where(t1 > t0, t1, t0.nextafter(t0 + 1)), like)  # empty ones do not count
+        t1 = torch.where(t1 > t0, t1, t0.nextafter(t0 + 1))  # an empty stretch is drawn from, but not counted
+        super().__init__(t0, t1, like)
         self._stretches, self._blocks = stretches, blocks
 
     def _stretch(self, t: Tensor) -> Stretch:

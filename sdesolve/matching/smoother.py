@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -95,7 +95,7 @@ def each(function: Callable[..., Any], first: Group, *others: Group) -> Group:
         function(*group) if isinstance(group[0], Tensor) else each(function, *group)
         for group in zip(first, *others, strict=True)
     ]
-    return getattr(first, "_make", tuple)(parts)
+    return cast(Group, getattr(first, "_make", tuple)(parts))
 
 
 def _parts(group: Group, head: int) -> tuple[Group, Group]:

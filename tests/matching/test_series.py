@@ -6,7 +6,7 @@ import scipy.linalg
 import torch
 from scipy.stats import multivariate_normal
 from torch import nn
-from torch.distributions import Independent, Laplace, LogNormal, MultivariateNormal, Normal
+from torch.distributions import Independent, Laplace, LogNormal, MultivariateNormal, Normal, Poisson
 from torch.testing import assert_close
 
 import sdesolve
@@ -223,3 +223,26 @@ def test_a_bad_series_is_refused(change, message):
     scale, likelihood = given.pop("scale", 1.0), given.pop("likelihood", lambda z: Normal(z, 1.0))
     with pytest.raises(ValueError, match=message):
         matching.elbo(linear(), matching.Series(linear(), scale=scale, **given), likelihood=likelihood, **given)
+
+
+def test_an_encoder_learns_the_evidence_of_counts():
+    """Poisson counts of rate exp(2 + z), where dz = -z dt + 0.7 dW. A third of them are missing."""
+    times, z = (0.1 + 0.4 * torch.rand(1024, 16)).cumsum(1), 0.7 / 2**0.5 * torch.randn(1024, 16, 1)
+    for k, memory in enumerate(torch.exp(-times.diff()).T[..., None], start=1):
+        z[:, k] = memory * z[:, k - 1] + (1 - memory**2).sqrt() * z[:, k]
+    counts, seen = torch.poisson((2 + z).exp()), torch.rand(1024, 16) > 1 / 3
+    logs, encoder, steps = nn.Parameter(torch.tensor([-1.0, 0.3])), nn.Linear(1, 2), 200
+    sde = sdesolve.SDE(lambda t, z: -logs[0].exp() * z, lambda t, z: logs[1].exp(), additive=True)
+    initial = Normal(torch.zeros(1), 0.7 / 2**0.5)
+    optimiser = torch.optim.Adam([logs, *encoder.parameters()], lr=0.08, betas=(0.9, 0.95))
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, steps)
+    for rows in torch.randint(1024, (steps, 128)):
+        mean, log_scale = encoder((counts[rows] + 0.5).log() - 2).chunk(2, 2)
+        series = matching.Series(sde, initial, times[rows], mean, log_scale.exp(), mask=seen[rows], sweeps=1)
+        data = times[rows], counts[rows], lambda z: Poisson((2 + z).exp())
+        optimiser.zero_grad()
+        (-matching.elbo(sde, series, initial, *data, mask=seen[rows]).mean()).backward()
+        optimiser.step()
+        schedule.step()
+    print("rate and noise", logs.exp().tolist())
+    assert logs.exp().tolist() == pytest.approx([1, 0.7], rel=0.1)
