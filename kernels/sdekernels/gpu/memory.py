@@ -23,10 +23,14 @@ class _Place(NamedTuple):
 
 
 class _Deal(NamedTuple):
-    """The lengths of the axes into which a (lanes, columns) block splits, and their order in a flat tensor."""
+    """The lengths of the axes into which a (lanes, columns) block splits, and their order in a flat tensor.
+
+    Triton deals all loads of one `shape` alike, so that of scattered numbers differs by an axis of length one.
+    """
 
     axes: dict[str, int]
     order: str
+    shape: tuple[int, ...]
 
 
 class Memory:
@@ -41,18 +45,22 @@ class Memory:
         if value.width <= FEW:
             return None
         if value not in self.layout.blocks:  # column 4 j + e of lane l lies in thread l
-            return _Deal({"l": self.lanes, "j": columns // 4, "e": 4}, "jle" if op == "plane" else "jel")
-        if self.layout.products:  # column 8 j + 2 q + e of lane 16 w + 8 h + g lies in thread 4 g + q of warp w
+            axes = {"l": self.lanes, "j": columns // 4, "e": 4}
+            in_fours, singly = "jle", "jel"
+        elif self.layout.products:  # column 8 j + 2 q + e of lane 16 w + 8 h + g lies in thread 4 g + q of warp w
             axes = {"w": self.lanes // 16, "h": 2, "g": 8, "j": columns // 8, "q": 4, "e": 2}
-            return _Deal(axes, "jwgqhe" if op == "plane" else "jhewgq")
-        return None
+            in_fours, singly = "jwgqhe", "jhewgq"
+        else:
+            return None
+        size = self.lanes * columns
+        return _Deal(axes, in_fours, (size,)) if op == "plane" else _Deal(axes, singly, (1, size))
 
     def _flattened(self, block: Block, deal: _Deal | None) -> str:
         if deal is None:
             return self.blocks.full(block)
         split = f"tl.reshape({self.blocks.full(block)}, {tuple(deal.axes.values())})"
         permutation = tuple(list(deal.axes).index(axis) for axis in deal.order)
-        return self.source.let(f"tl.reshape(tl.permute({split}, {permutation}), ({self.lanes * block.columns},))")
+        return self.source.let(f"tl.reshape(tl.permute({split}, {permutation}), {deal.shape})")
 
     def _unflattened(self, name: str, columns: int, deal: _Deal | None) -> Block:
         if deal is None:

@@ -12,6 +12,9 @@ from .adjoint import Adjoint
 from .events import Event
 from .forward import ForwardPass
 
+PLANES_AT_ONCE = 4
+"""Planes of gradients that are moved together, so that a GPU waits for its memory once for all of them."""
+
 
 class BackwardPass(ForwardPass):
     """Builds the backward kernel's statements for a tile."""
@@ -204,10 +207,16 @@ class BackwardPass(ForwardPass):
         program = self.program
 
         def move(n: Node) -> None:
-            plane = self.first_plane + n
-            partial = program.load_plane("partial", self.dtype, plane)
-            program.store_plane("d_shared", plane, program.load_plane("d_shared", "f64", plane) + partial.to("f64"))
-            program.store_plane("partial", plane, program.zeros(self.dtype))
+            planes = [self.first_plane + n * PLANES_AT_ONCE + k for k in range(PLANES_AT_ONCE)]
+            totals = [
+                program.load_plane("d_shared", "f64", plane)
+                + program.load_plane("partial", self.dtype, plane).to("f64")
+                for plane in planes
+            ]
+            program.let(*totals)
+            for plane, total in zip(planes, totals, strict=True):
+                program.store_plane("d_shared", plane, total)
+                program.store_plane("partial", plane, program.zeros(self.dtype))
 
         program.barrier()
-        program.loop(program.integer("sum_planes"), move)
+        program.loop(program.integer("sum_planes") // PLANES_AT_ONCE, move)

@@ -15,6 +15,7 @@ from ..ir.evaluate import CheckFailed, evaluator
 from ..ir.graph import Node, slots
 from ..runtime import backends
 from ..runtime.verify import agree, trusted
+from .backward import PLANES_AT_ONCE
 from .events import Events
 from .jumps import MOST_JUMPS, jump_streams
 from .layout import Keys
@@ -158,7 +159,8 @@ def _backward(
     gradients = gradient_inputs(*needed[1:])
     kernel = trajectory.kernels(run.backend, run.variant, gradients)
     tiles = -(-state.shape[0] // kernel.lanes)
-    planes = -(-shared.numel() // kernel.lanes) if "shared" in gradients else 0
+    groups = -(-shared.numel() // (kernel.lanes * PLANES_AT_ONCE)) if "shared" in gradients else 0
+    planes = groups * PLANES_AT_ONCE
     tape = run.stretch * trajectory.adjoint(run.variant, gradients).tape * kernel.lanes
     wanted = {name: table for name, table in zip(trajectory.table_names, tables, strict=True) if name in gradients}
     # Each worker sums the gradients of what members share in memory of its own.
