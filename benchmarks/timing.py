@@ -11,13 +11,13 @@ COMPILED = ("compiled", "jax scan", "diffrax")
 """Peers whose first call compiles."""
 
 
-_clock, _timer, _alarm = time.perf_counter, signal.ITIMER_REAL, signal.SIGALRM
+_clock = time.perf_counter
 
 
 def use_cpu_time():
     """Count this process's CPU time on one thread of torch's, which other work on the machine disturbs little."""
-    global _clock, _timer, _alarm
-    _clock, _timer, _alarm = time.process_time, signal.ITIMER_PROF, signal.SIGPROF
+    global _clock
+    _clock = time.process_time
     torch.set_num_threads(1)
 
 
@@ -48,20 +48,26 @@ class _OutOfTimeError(BaseException):
     pass
 
 
-def _stop(*_):
-    raise _OutOfTimeError
-
-
 def within(task, seconds):
-    """The time of one run, or infinity if it had to be stopped."""
-    previous = signal.signal(_alarm, _stop)
+    """The time of one run, or infinity if it had to be stopped.
+
+    The alarm repeats, since a finaliser may swallow it. It is on the wall clock, since an alarm on CPU time makes
+    that clock too coarse to read.
+    """
+    deadline = _clock() + seconds
+
+    def stop_if_late(*_):
+        if _clock() > deadline:
+            raise _OutOfTimeError
+
+    previous = signal.signal(signal.SIGALRM, stop_if_late)
     with contextlib.suppress(_OutOfTimeError):
-        signal.setitimer(_timer, seconds, 0.1)  # it repeats, since a finaliser may swallow the first
+        signal.setitimer(signal.ITIMER_REAL, seconds, 0.1)
         try:
             return once(task)
         finally:
-            signal.setitimer(_timer, 0)
-            signal.signal(_alarm, previous)
+            signal.setitimer(signal.ITIMER_REAL, 0)
+            signal.signal(signal.SIGALRM, previous)
     return math.inf
 
 
