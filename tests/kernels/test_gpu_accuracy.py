@@ -101,10 +101,10 @@ def test_functions_on_triton_hold_their_bound_at_the_worst_errors_of_a_card(buil
 
     for name, function in {"exp2": exp2, "log2": log2, "fdiv": reciprocal}.items():
         monkeypatch.setattr(builder, f"create_{name}", function)
-    names = ["tanh", "sigmoid", "log", "log1p"]
+    names = ["tanh", "sigmoid", "softplus", "log", "log1p"]
     x = torch.cat([whole_range(torch.float32, 100), torch.linspace(-0.7, 1.7, 1500)])
     for name, found in zip(names, run("triton", lambda x: [call(each, x) for each in names], x), strict=True):
-        bound = BOUND + (name == "sigmoid") * x.abs().nan_to_num().clamp(max=104).double()
+        bound = BOUND + (name in ("sigmoid", "softplus")) * x.abs().nan_to_num().clamp(max=104).double()
         assert_within(found, reference(name, x), bound)
 
 
@@ -115,3 +115,12 @@ def test_quotients_and_roots_on_triton_are_correctly_rounded_down_to_subnormal_n
     exact = {"rtol": 0, "atol": 0, "equal_nan": True}
     torch.testing.assert_close(quotient, (a.double() / b.double()).float(), **exact)
     torch.testing.assert_close(root, a.double().sqrt().float(), **exact)
+
+
+def test_a_card_that_draws_wrong_noise_is_not_used(builder, monkeypatch):
+    if DEVICE == "cuda":
+        pytest.skip("the fault is put into the interpreter")
+    assert backends._triton_fault.__wrapped__(torch.device(DEVICE)) is None
+    monkeypatch.setattr(builder, "create_sqrt", lambda self, x: x)
+    with pytest.warns(UserWarning, match="wrong noise.*run in torch"):
+        assert backends._triton_fault.__wrapped__(torch.device(DEVICE))

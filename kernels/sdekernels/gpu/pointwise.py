@@ -67,9 +67,16 @@ def _log(x: Node, excess: Node) -> Node:
     return where(abs(excess) < _NEAR, near, apply("log2", x) * math.log(2))
 
 
+def _softplus(x: Node) -> Node:
+    """max(x, 0) + log(1 + exp(-|x|))"""
+    small = apply("exp2", abs(x) * (-1 / math.log(2)))
+    return where(x > 0, x, 0) + _log(small + 1, small)
+
+
 _DEFINITIONS: dict[str, Callable[[Node], Node]] = {
     "sigmoid": lambda x: _logistic(x, -1),
     "tanh": _tanh,
+    "softplus": _softplus,
     "log": lambda x: _log(x, x - 1),
     "log1p": lambda x: _log(x + 1, x),
 }

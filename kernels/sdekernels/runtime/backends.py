@@ -15,10 +15,13 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 
+from ..ir.graph import const
+from ..ir.philox import normals
 from ..ir.program import Program
 
 DTYPES = {torch.float32: "f32", torch.float64: "f64"}
 _MODULES = {"numba": "..cpu.kernel", "triton": "..gpu.launch"}
+_FIRST_NORMALS = -0.991138, -0.924663, -0.617609, 0.482069
 _HUGE = 1 << 22
 _compiling = threading.RLock()
 
@@ -47,20 +50,29 @@ def _has_triton() -> bool:
     return importlib.util.find_spec("triton") is not None
 
 
+def _triton_draws_the_noise(device: torch.device) -> bool:
+    """Whether the first four normals of key 0 are right. Every tier takes its noise from such a kernel."""
+    program, zero = Program(32, narrow=False), const(0, "u32")
+    drawn = normals(program.integer("key"), program.lane, zero, zero, zero, 4, "f32")
+    program.store_plane("out", program.worker, drawn)
+    out = torch.empty((4, 32), dtype=torch.float32, device=device)
+    _kernel("triton", program)(1, 1, {"key": 0, "out": out})
+    return bool(np.allclose(out[:, 0].tolist(), _FIRST_NORMALS, rtol=0, atol=1e-5))
+
+
 @functools.cache
 def _triton_fault(device: torch.device) -> str | None:
-    """Why Triton cannot launch on a device. It needs a C compiler and Python.h, which slim containers lack."""
+    """Why Triton cannot be used on a device. It needs a C compiler and Python.h, which slim containers lack."""
     if not _has_triton():
         return "Triton is not installed (pip install triton; Linux only)"
-    program = Program(32)
-    program.store_plane("out", program.worker, program.lane)
     try:
-        _kernel("triton", program)(1, 1, {"out": torch.empty(32, dtype=torch.int32, device=device)})
+        if _triton_draws_the_noise(device):
+            return None
+        fault = f"Triton draws wrong noise on {device}. Please report this"
     except KernelError as error:
         fault = f"Triton cannot launch on {device}, where it needs a C compiler and Python.h: {error}"
-        warnings.warn(f"{fault}. Solves run in torch, with noise from the CPU, which is slower.", stacklevel=1)
-        return fault
-    return None
+    warnings.warn(f"{fault}. Solves run in torch, with noise from the CPU, which is slower.", stacklevel=1)
+    return fault
 
 
 def backend_for(device: torch.device) -> str | None:
