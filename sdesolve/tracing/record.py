@@ -53,7 +53,7 @@ def describe(func: Any) -> tuple[str, bool]:
     if func is Tensor.where:  # whose arguments are in another order than torch.where's
         return "if", False
     writes = name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
-    if name in ("__iand__", "__ior__", "__ixor__", "__ipow__", "__idiv__"):
+    if name in ("__iand__", "__ior__", "__ixor__", "__ipow__", "__idiv__", "__imod__", "__ilshift__", "__irshift__"):
         name, writes = name[3:], True
     return name.strip("_").removeprefix("special_").removeprefix("linalg_"), writes
 
@@ -194,7 +194,7 @@ class Recorder(TorchFunctionMode):
         if isinstance(x, _SEQUENCES):
             return tuple([self.encode(item, numbers) for item in x])
         if isinstance(x, numbers) and type(x) is not bool:
-            self.numbers.append(float(x))
+            self.numbers.append(float(x))  # type: ignore[arg-type]
             return _number(len(self.numbers) - 1)
         if isinstance(x, _LITERALS):
             return x
@@ -293,6 +293,8 @@ class Recorder(TorchFunctionMode):
         for x in result if isinstance(result, _SEQUENCES) else (result,):
             if isinstance(x, Tensor):
                 key = id(x)
+                if detached and (key in self._values or key in self.outside):
+                    self._refuse(f"its call of {name} under no_grad returns an operand; use detach()")
                 described.append((torch.Size([-1]) if key in self._selected else x.shape, x.dtype))
                 self._made[key], self._values[key] = x, _value(self._count)
                 self._count += 1
@@ -365,7 +367,7 @@ class Recorder(TorchFunctionMode):
         if kwargs or _may_draw(name) or name in _SILENT_WRITERS:
             self._prepare_side_effects(name, args, kwargs)
         writes = writes or kwargs.get("inplace", False)
-        target = args[0] if args else next(iter(kwargs.values()), None)
+        target: Any = args[0] if args else next(iter(kwargs.values()), None)
         if not traced:
             if writes:
                 self._prepare_write(target, False)

@@ -24,6 +24,8 @@ from .symbols import Constant, Context, Signature, Symbol, Unfusable, coupled, o
 from .tape import Call, Ref, Tape, refs
 
 _INTEGERS = torch.int32, torch.int64
+_KEEP_WHOLE = {"add", "sub", "mul", "clamp", "searchsorted", "bucketize"}
+"""Frequent operations whose integer results need no rounding."""
 
 
 def _decode(x: Any, values: Sequence[Any], dtype: str) -> Any:
@@ -57,7 +59,7 @@ def _as_dtype(context: Context, name: str, dtype: torch.dtype, node: Node) -> No
     if dtype == torch.bool:
         return truth(node)
     if dtype in _INTEGERS:
-        whole = trunc(node) if node.real else context.real(node)
+        whole = surrogate(context.real(node), 0) if name in _KEEP_WHOLE or not node.real else trunc(node)
         context.check(abs(whole) < min(context.largest_integer, torch.iinfo(dtype).max))
         return whole
     if dtype != context.torch_dtype and (node.real or not dtype.is_floating_point):
@@ -99,6 +101,8 @@ def _run(context: Context, call: Call, values: Sequence[Any], dtypes: Sequence[t
         return []
     if call.name in ("numpy", "array"):
         raise Unfusable("it goes through NumPy; use torch's functions")
+    if call.name == "backward":
+        raise Unfusable("it calls backward(); use torch.autograd.grad")
     if not call.results:
         raise Unfusable("it turns t or y into a Python value, or branches on one; use torch.where")
     signature = Signature(call.func, [tuple(shape) for shape, _ in call.results], [kind for _, kind in call.results])

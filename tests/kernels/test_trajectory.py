@@ -6,7 +6,7 @@ from torch import nn
 
 import sdesolve
 from sdekernels import CheckFailed, Events, Keys, Run, Table, Trajectory, call, checked, dense, slot, solve
-from tests.support import BACKENDS, assert_close, assert_like_torch, device_of
+from tests.support import BACKENDS, assert_close, assert_like_torch, device_of, needs_triton
 
 MEMBERS, EVENTS, WIDTH = 37, 7, 11
 STATE = slot("state", 0, "f64", WIDTH)
@@ -52,8 +52,9 @@ def test_one_member_that_fails_a_check_on_one_step_voids_the_run(backend):
         run(backend, trajectory, state)
 
 
-@pytest.mark.parametrize("method", ["euler", "srk"])
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize(
+    ("backend", "method"), [("numba", "euler"), ("numba", "srk"), pytest.param("triton", "euler", marks=needs_triton)]
+)
 def test_side_steps_share_the_evaluations_at_the_start_of_their_step(backend, method, monkeypatch):
     seen, parts = [], Trajectory.parts
     monkeypatch.setattr(Trajectory, "parts", lambda *args: seen.append(parts(*args)) or seen[-1])

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import operator
 
 import pytest
 import torch
@@ -36,6 +37,9 @@ FUNCTIONS = {
         for name in ["maximum", "minimum", "logaddexp", "clamp_min", "clamp_max", "logical_xor"]
     },
     "celu": lambda a, b, c: F.celu(a, -2) + F.celu(b, 0.5),
+    "hardswish": lambda a, b, c: F.hardswish(a.clamp(min=-9)),
+    "cumprod": lambda a, b, c: torch.stack([a, b, c]).cumprod(0).sum(0),
+    "cdist": lambda a, b, c: torch.cdist(torch.stack([a, b], 1)[..., None], c.tanh()[:, None, None]).sum((1, 2)),
     "threshold": lambda a, b, c: F.threshold(a, 0.5, -2),
     "nan_to_num": lambda a, b, c: a.nan_to_num(2, neginf=-7).clamp(max=99),
     "clamp by tensors": lambda a, b, c: a.clamp(b, c),
@@ -92,6 +96,13 @@ def test_infinities_and_nan_come_out_as_in_torch_or_fail_a_check(name):
         torch.testing.assert_close(*both(name, [-math.inf, -1, 0, 2, math.inf, math.nan])[1:], equal_nan=True)
 
 
+def test_clamp_follows_a_torch_that_shares_the_gradient_of_a_tie_as_2_14_does(monkeypatch):
+    monkeypatch.setattr(torch, "clamp", lambda x, min, max: x.maximum(min).minimum(max))
+    y = torch.tensor(list(itertools.product([0.0, 1, 2], repeat=3)), dtype=torch.float64, requires_grad=True)
+    found = from_graph(lambda t, y: y[:, :1].clamp(y[:, 1:2], y[:, 2:]) * 1, ZERO, y)[:, 0]
+    assert_close(*(torch.autograd.grad(x.sum(), y)[0] for x in (found, torch.clamp(*y.unbind(1)))))
+
+
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(
     "f",
@@ -102,6 +113,18 @@ def test_infinities_and_nan_come_out_as_in_torch_or_fail_a_check(name):
         lambda y: torch.linalg.norm(y[:, :, None] - y[:, None] ** 2, 2, (1, 2))[:, None] * y,
         lambda y: 2 ** y.long().abs() * y,
         lambda y: y.half().double(),
+        lambda y: operator.ilshift(y.long(), 2) * y,
+        lambda y: distributions.Normal(torch.ones(y.shape).double(), y.exp()).log_prob(y),
+        lambda y: F.hardswish(y * 1, inplace=True),
+        lambda y: F.bilinear(y, y, KNOTS[:3].diag().expand(3, 3, 3)),
+        lambda y: torch.func.vmap(torch.func.grad(lambda x: x.sin().prod()), 1, 1)(y.T * 1).T,
+        lambda y: torch.func.vmap(lambda x: x * y.sum(0))(y),
+        lambda y: torch.func.vmap(lambda x: (x * y).sum(0))(y),
+        lambda y: torch.func.vmap(lambda x: x.cumsum(0), 1, 1)(y),
+        lambda y: torch.func.vmap(torch.func.jacrev(lambda x: x.sin() * x.sum()))(y).sum(1),
+        lambda y: torch.func.vjp(lambda x: x.sin().cumsum(1), y)[1](y)[0],
+        lambda y: torch.func.grad(lambda x: torch.func.grad(lambda z: z.sin().prod(1).sum())(x).square().sum())(y),
+        lambda y: torch.autograd.functional.vjp(lambda x: x.sin().cumsum(1), y, y)[1],
         lambda y: y.to(torch.uint8) * y,
         lambda y: F.embedding((y > 0).long(), KNOTS[:, None], padding_idx=0)[..., 0],
         lambda y: y.var(1, correction=0.5, keepdim=True) * y,

@@ -99,4 +99,5 @@ def opened(context: Context, translate: Translate, args: tuple, kwargs: dict, dt
             results = [x for x in operands(func(*args, **kwargs)) if isinstance(x, Tensor)]
     if any(mode.known.get(key) is not pair for key, pair in inputs.items() if key not in map(id, results)):
         raise Unfusable("it writes to its operands")
-    return [mode.known[id(x)][1] for x in results]
+    values = [mode.known[id(x)][1] for x in results]
+    return [context.guessed(x) if isinstance(x, Constant) else x for x in values]

@@ -170,6 +170,7 @@ _ARITHMETIC: dict[str, Callable[..., Node]] = {
     "silu": lambda x: x * call("sigmoid", x),
     "mish": lambda x: x * call("tanh", call("softplus", x)),
     "hardsigmoid": lambda x: _hardtanh(x + 3, 0, 6) / 6,
+    "hardswish": lambda x: x * _hardtanh(x + 3, 0, 6) / 6,
     "threshold": lambda x, threshold, value: where(x <= threshold, value, x),
     "nan_to_num": _nan_to_num,
     "log_sigmoid": lambda x: -call("softplus", -x),

@@ -178,15 +178,28 @@ def _norm(context: Context, x: Symbol, p: Any = None, dim: Any = None, keepdim: 
     return (total if p == 1 else _largest)(context, context.map(abs, x), dim, keepdim)
 
 
-@rule("cumsum")
-def _running_sum(context: Context, x: Symbol, dim: int) -> Symbol:
+@rule("cdist", literal=(2, "p"))
+def _distances(context: Context, x1: Any, x2: Any, p: float = 2, compute_mode: Any = None) -> Symbol:
+    """Without batch axes, the rows of x1 may be the members."""
+    rows = context.guessed(x1).unsqueeze(-2)
+    columns = (context.guessed(x2) if len(x2.shape) > 2 else context.symbol(x2)).unsqueeze(-3)
+    if p not in (1, 2):
+        raise Unfusable(f"distances of order {p} have no fused form")
+    return _norm(context, context.map(operator.sub, rows, columns), p, -1)
+
+
+def _running(context: Context, x: Symbol, dim: int, pair: Callable[[Node, Node], Node]) -> Symbol:
     x = context.map(context.real, x)
     dim %= len(x.shape)
     if dim == x.axis:
         raise coupled()
     rows = np.moveaxis(x.ids, dim, 0)
-    running = list(itertools.accumulate(map(x.take, rows)))
+    running = list(itertools.accumulate(map(x.take, rows), pair))
     return replace(x, node=gather(running, np.argsort(rows.ravel()).tolist()))
+
+
+rule("cumsum")(lambda context, x, dim: _running(context, x, dim, operator.add))
+rule("cumprod")(lambda context, x, dim: _running(context, x, dim, operator.mul))
 
 
 def _shifted(context: Context, x: Symbol, dim: int | None) -> tuple[Symbol, Symbol, Symbol]:
