@@ -31,9 +31,17 @@ def _chooser(source: Source) -> Callable[[Problem], Tier]:
     return lambda problem: choose(problem, source)[0]
 
 
-def _run(request: Request, low_memory: bool, memory: Memory = _MEMORY) -> Any:
+def _run(request: Request, low_memory: bool, memory: Memory = _MEMORY, tied: Sequence[Tensor] = ()) -> Any:
+    """The `tied` tensors get a gradient even if it is zero."""
+    if torch.compiler.is_dynamo_compiling():
+        from .dynamo import needs_one_graph, traced_solve
+
+        if needs_one_graph():
+            return traced_solve(request, _run, low_memory, tied)
     if torch.compiler.is_compiling():  # the solve is compiled already, and its driver is not for tracing
-        return torch.compiler.disable(_run)(request, low_memory, memory)
+        return torch.compiler.disable(_run)(request, low_memory, memory, tied)
+    if tied and not transformed(request.y0) and request.y0.is_floating_point():
+        request.y0 = _Tied.apply(request.y0, *tied)
     entry = memory.entry(request)
     if entry is not None and (ys := memory.repeat(entry, request)) is not None:
         return ys
@@ -119,7 +127,9 @@ def sdeint(
             falls to 0. The result is then (states, when), with each member's time of stopping, or infinity.
         antithetic: Give members 2k and 2k + 1 opposite noise.
     """
-    return _run(Request(**locals()), low_memory=False)
+    shared = bm, method, dt, adaptive, rtol, atol, dt_min, options, names, logqp, extra, extra_solver_state
+    own = seed, first_member, backend, tier, save, on_nonfinite, progress, stop, antithetic
+    return _run(Request(sde, y0, ts, *shared, *own), low_memory=False)
 
 
 def sdeint_adjoint(
@@ -154,10 +164,10 @@ def sdeint_adjoint(
     """
     shared = bm, method, dt, adaptive, rtol, atol, dt_min, options, names, logqp, extra, extra_solver_state
     request = Request(sde, y0, ts, *shared, **keywords)
-    if torch.is_grad_enabled() and not transformed(y0) and y0.is_floating_point():
+    tied = []
+    if torch.is_grad_enabled():
         tied = [x for x in (parameters_of(sde) if adjoint_params is None else adjoint_params) if x.requires_grad]
-        request.y0 = _Tied.apply(y0, *tied) if tied else y0
-    return _run(request, low_memory=True)
+    return _run(request, low_memory=True, tied=tied)
 
 
 def compile(sde: Any, y0: Tensor, ts: Times, **keywords: Any) -> Callable[..., Any]:
@@ -167,7 +177,6 @@ def compile(sde: Any, y0: Tensor, ts: Times, **keywords: Any) -> Callable[..., A
     Its Python values are fixed, as under `jax.jit`: after changing one, compile again.
     """
     memory = Memory(fixed=True)
-    ts = ts.clone() if isinstance(ts, Tensor) else copy.copy(ts)
 
     def request_for(y0: Tensor, overrides: Mapping[str, Any]) -> Request:
         request = Request(sde, y0, ts, **{**keywords, **overrides})
@@ -177,6 +186,9 @@ def compile(sde: Any, y0: Tensor, ts: Times, **keywords: Any) -> Callable[..., A
     def solve(y0: Tensor, **overrides: Any) -> Any:
         return _run(request_for(y0, overrides), False, memory)
 
+    if torch.compiler.is_compiling():  # the compiled graph keeps its own preparation
+        return solve
+    ts = ts.clone() if isinstance(ts, Tensor) else copy.copy(ts)
     with torch.enable_grad():  # which serves both modes
         request = _without_drawing(request_for(y0, {}))
         entry, problem = memory.entry(request), Problem(request)
