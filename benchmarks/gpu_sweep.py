@@ -16,11 +16,13 @@ from unittest import mock
 
 import torch
 
+import sdesolve
 from sdekernels.gpu import launch, layout
 
 from .gpu_count import ROWS
-from .peers import ours
+from .peers import torch_task
 from .timing import finished, least
+from .workloads import DT
 
 
 class Variant(NamedTuple):
@@ -60,9 +62,13 @@ def using(variant):
 
 def seconds(row, variant, members, device="cuda", steps=STEPS):
     """The least time of a solve, or None if this card cannot run the variant."""
-    task = finished(ours(ROWS[row.name][0], members, steps, device, row.gradient, backend="triton", tier="trajectory"))
+    workload = ROWS[row.name][0]
+    sde, y0 = workload.sde(device), torch.tensor(workload.y0(members), device=device)
+    options = {"dt": DT, "method": "euler", "backend": "triton", "tier": "trajectory"}
     with using(variant):
         try:
+            solve = sdesolve.compile(sde, y0, [0, steps * DT], **options)  # `sdeint` would repeat the last variant
+            task = finished(torch_task(lambda: solve(y0)[-1], sde, row.gradient))
             task()
         except ValueError as error:
             print(f"{row.name}, {variant}: {error}")

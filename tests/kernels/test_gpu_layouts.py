@@ -110,3 +110,17 @@ def test_infinities_and_nans_pass_through_a_large_layer_as_in_torch():
         found = sdesolve.sdeint(sde, y0, [0, 0.1], backend="triton", tier="trajectory", **options)
         expected = sdesolve.sdeint(sde, y0, [0, 0.1], backend="torch", **options)
     torch.testing.assert_close(found, expected, equal_nan=True)
+
+
+def test_the_sweep_runs_each_tile_that_it_names(monkeypatch):
+    from benchmarks import gpu_sweep
+    from sdekernels.gpu.launch import Kernel
+
+    launch, used = Kernel.__call__, []
+    monkeypatch.setattr(Kernel, "__call__", lambda self, *args: used.append(self.lanes) or launch(self, *args))
+    row, results = gpu_sweep.Row("Lorenz", False, []), []
+    for variant in (gpu_sweep.Variant(32), gpu_sweep.Variant(64)):
+        seconds = gpu_sweep.seconds(row, variant, 8, DEVICE, steps=1)
+        assert seconds > 0 and used[-1] == variant.lanes
+        results.append(row._asdict() | variant._asdict() | {"members": 8, "seconds": 1 / variant.lanes})
+    assert gpu_sweep.winners(results).split()[-4:] == ["64", "255", "15.62", "2.00x"]

@@ -31,7 +31,7 @@ _SCRATCH = 1 << 30
 MAX_REGISTERS = 255
 """Of a thread, beside large products. Left to itself, ptxas spills to save registers that it is not short of."""
 
-_SPILL_LIMIT, _SPILL_LIMIT_WITH_PRODUCTS = 1024, 6144
+_SPILL_LIMIT, _SPILL_LIMIT_WITH_PRODUCTS = 1024, 8192
 """Bytes of local memory a thread above which a kernel is turned down.
 
 Beside tensor cores, most of them hold addresses and running sums, which are touched once a step.

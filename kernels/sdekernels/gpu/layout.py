@@ -56,7 +56,7 @@ FIELD_LANES = 256
 
 
 def lanes(dtype: str, members: int | None = None, width: int = 0, layers: bool = False) -> int:
-    """Lanes in a tile of a field, or of members whose widest value is `width`."""
+    """Lanes in a tile of a field, or of members whose widest value is `width`. Only a CPU asks about `layers`."""
     if members is None:
         return FIELD_LANES
     for tile in TILES[dtype]:

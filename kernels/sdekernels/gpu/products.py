@@ -5,12 +5,12 @@ TF32 number, and a tail, which is the exact rest, and
 
     a b = tail(a) head(b) + head(a) tail(b) + head(a) head(b) + O(2^-20 |a b|).
 
-The two small terms are summed first, since a tensor core cuts its sums off and does not round them.
+The two small terms are summed apart from the large one, since a tensor core cuts its sums off and does not round them.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from ..ir.graph import BITS, Node, components
@@ -58,20 +58,26 @@ class Products:
         head = self.source.let(f"({bits} & -0x2000).to(tl.float32, bitcast=True)")
         return Factor(head, self.source.let(f"{name} - {head}") if self.precision == "split" else None)
 
-    def _dot(self, a: str, b: str, total: str | None, dtype: str) -> str:
+    def _dot(self, a: str, b: str, total: str, dtype: str) -> str:
+        """a b + total, where an empty `total` is zero."""
         precision = "tf32" if self._on_tensor_cores(dtype) else "ieee"
-        return self.source.let(f"tl.dot({a}, {b}, {total}, '{precision}', out_dtype={TYPES[dtype]})")
+        return self.source.let(f"tl.dot({a}, {b}, {total or None}, '{precision}', out_dtype={TYPES[dtype]})")
 
-    def _small_terms(self, a: Factor, b: Factor, total: str | None) -> str | None:
+    def _small_terms(self, a: Factor, b: Factor, total: str) -> str:
         if a.tail is None or b.tail is None:
             return total
         return self._dot(a.head, b.tail, self._dot(a.tail, b.head, total, "f32"), "f32")
 
-    def _product(self, x: Factor, weights: Factor, dtype: str) -> str:
-        small = self._small_terms(x, weights, None)
-        if small is not None:  # the tail of an infinity is NaN, which this makes finite, so that the heads decide
-            small = self.source.let(f"tl.minimum({small}, {self.source.constant(1e38, dtype)})")
-        return self._dot(x.head, weights.head, small, dtype)
+    def _product(self, parts: Iterable[tuple[Factor, Factor]], dtype: str) -> str:
+        """The sum of the parts' products."""
+        small = large = ""
+        for x, weights in parts:
+            small = self._small_terms(x, weights, small)
+            large = self._dot(x.head, weights.head, large, dtype)
+        if not small:
+            return large
+        # The tail of an infinity is NaN. The minimum makes that finite, so that the heads decide.
+        return self.source.let(f"{large} + tl.minimum({small}, {self.source.constant(1e38, dtype)})")
 
     def _paired(self, name: str, rows: int, columns: int, dtype: str) -> str:
         """Reorders the inputs of a product, alike in both factors.
@@ -129,14 +135,15 @@ class Products:
         if self._stays(dense):
             with self.source.before_loop():
                 matrix = self._weights(dense, self.values.address(weights.attr, weights.args[0]), order, block.columns)
-            return self._product(factor(block), matrix, x.dtype)
+            return self._product([(factor(block), matrix)], x.dtype)
         address = self.values.unshared(self.values.address(weights.attr, weights.args[0]))
         count = min(block.columns, max(_PASSING // side(dense.width), _LEAST))
-        terms = []
-        for first in range(0, x.width, count):
+
+        def part(first: int) -> tuple[Factor, Factor]:
             matrix = self._weights(dense, address, order[first : first + count], count)
-            terms.append(self._product(factor(self.blocks.resized(block, count, first)), matrix, x.dtype))
-        return self.source.let(" + ".join(terms))
+            return factor(self.blocks.resized(block, count, first)), matrix
+
+        return self._product(map(part, range(0, x.width, count)), x.dtype)
 
     def _small_layer(self, dense: Node) -> list[str]:
         """Each thread's own multiply-adds, in the order in which the weights lie in memory."""
@@ -168,9 +175,8 @@ class Products:
 
     def over_lanes(self, left: Block, right: Block, dtype: str) -> str:
         """left^T right. Half the lanes pass through shared memory at a time, which halves the registers too."""
-        total = None
+        total = ""
         for rows, columns in zip(self._halves(left), self._halves(right), strict=True):
             a, b = self._factor(self.source.let(f"tl.trans({rows})"), dtype), self._factor(columns, dtype)
             total = self._dot(a.head, b.head, self._small_terms(a, b, total), dtype)
-        assert total is not None
         return total
