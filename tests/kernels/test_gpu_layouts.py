@@ -124,3 +124,10 @@ def test_the_sweep_runs_each_tile_that_it_names(monkeypatch):
         assert seconds > 0 and used[-1] == variant.lanes
         results.append(row._asdict() | variant._asdict() | {"members": 8, "seconds": 1 / variant.lanes})
     assert gpu_sweep.winners(results).split()[-4:] == ["64", "255", "15.62", "2.00x"]
+
+
+def test_a_network_too_large_for_a_card_is_turned_down_without_a_compile():
+    net = nn.Sequential(nn.Linear(8, 256), nn.Linear(256, 256), nn.Linear(256, 8)).to(DEVICE)
+    sde, y0 = sdesolve.SDE(lambda t, y: net(y), lambda t, y: 0.1), torch.ones(4, 8, device=DEVICE)
+    how = sdesolve.explain(sde, y0, [0, 1], method="euler", backend="triton")
+    assert how.tier == "step" and "registers" in how.reason

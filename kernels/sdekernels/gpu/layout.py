@@ -32,7 +32,7 @@ _LARGEST_SHARE = 64
 """The most numbers of one block in a thread, which has 255 registers."""
 
 _MOST_WARPS = 8
-_MOST_WEIGHTS = 1 << 16
+_MOST_WEIGHTS, _MOST_PRODUCTS = 1 << 16, 96
 
 MANY_MEMBERS = 1 << 16
 """From here on, even the larger tiles give every scheduler of a large card a warp or two."""
@@ -173,4 +173,4 @@ class Layout:
     def is_too_large(self) -> bool:
         """Whether the kernel would spill too much to be worth its long compile."""
         weights = sum(x.width for x in {dense.args[1] for dense in self.products})
-        return weights > _MOST_WEIGHTS or self.share > _LARGEST_SHARE
+        return weights > _MOST_WEIGHTS or len(self.products) > _MOST_PRODUCTS or self.share > _LARGEST_SHARE
