@@ -37,7 +37,9 @@ def initial_kl(posterior: Posterior, initial: Distribution, *, generator: Genera
         if isinstance(initial, Normal):
             spread = total(root.variance(like) / initial.variance)
         else:
-            spread = total(torch.linalg.solve_triangular(initial.scale_tril, root.dense(like), upper=False).square())
+            spread = total(
+                torch.linalg.solve_triangular(initial.scale_tril, root.as_matrix(like), upper=False).square()
+            )
         entropy = root.log_det(like) + components(like) * math.log(2 * math.pi * math.e) / 2
         return spread / 2 - total(initial.log_prob(mean.expand_as(like))) - entropy
     eps = draw(torch.randn, like, generator)

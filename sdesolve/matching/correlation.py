@@ -17,7 +17,7 @@ from .checks import NumericalError, require, same_shape
 from .sampling import components
 
 INFINITE_KL = "The path KL is infinite unless noise reaches every direction of the state"
-DENSE_UP_TO = 512
+MATRIX_UP_TO = 512
 """The most components for which a map that is known only by its action is written out as a matrix."""
 
 
@@ -44,7 +44,7 @@ class Correlation:
         """The diagonal of R R^T, which broadcasts to the state."""
         return like.new_ones(())
 
-    def dense(self, like: Tensor) -> Tensor:
+    def as_matrix(self, like: Tensor) -> Tensor:
         """R written out, (B or 1, d, m)."""
         columns = [self.apply(unit.expand_as(like)).reshape(len(like), -1) for unit in unit_vectors(like)]
         return torch.stack(columns, 2)
@@ -94,19 +94,19 @@ class Operator(Correlation):
     def solve_transposed(self, w: Tensor) -> Tensor:
         return transposed("noise_operator.inverse", self.solve, w)
 
-    def dense(self, like: Tensor) -> Tensor:
-        if components(like) > DENSE_UP_TO:
+    def as_matrix(self, like: Tensor) -> Tensor:
+        if components(like) > MATRIX_UP_TO:
             raise ValueError(
-                f"This needs noise_operator as a matrix, which is built for up to {DENSE_UP_TO} components, but the "
+                f"This needs noise_operator as a matrix, which is built for up to {MATRIX_UP_TO} components, but the "
                 f"state has {components(like)}. Use a posterior with a low-rank covariance."
             )
-        return super().dense(like)
+        return super().as_matrix(like)
 
     def log_det(self, like: Tensor) -> Tensor:
-        return torch.linalg.slogdet(self.dense(like)).logabsdet
+        return torch.linalg.slogdet(self.as_matrix(like)).logabsdet
 
     def variance(self, like: Tensor) -> Tensor:
-        return self.dense(like).square().sum(2).reshape(like.shape)
+        return self.as_matrix(like).square().sum(2).reshape(like.shape)
 
 
 def correlation_of(operator: Any) -> Correlation:
@@ -173,7 +173,7 @@ class Matrix(Correlation):
     def variance(self, like: Tensor) -> Tensor:
         return self.matrix.square().sum(2).reshape(self._shape)
 
-    def dense(self, like: Tensor) -> Tensor:
+    def as_matrix(self, like: Tensor) -> Tensor:
         return self.matrix
 
     @cached_property

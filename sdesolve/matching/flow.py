@@ -9,7 +9,7 @@ from ..equations.derivatives import pull_back, recording, unit_vectors, watched,
 from ..equations.layers import PrimitiveLayers, require_sound_graph
 from .audit import Trial, is_due, require_inverse, require_smooth, require_smooth_between
 from .checks import NumericalError, require, require_finite, same_shape
-from .correlation import DENSE_UP_TO
+from .correlation import MATRIX_UP_TO
 from .posterior import Motion, Posterior
 from .sampling import components, total
 from .times import Times, for_user
@@ -160,7 +160,7 @@ class Flow(Posterior):
         slope = slopes.sum(0) if exact else slopes.mean(0)
         sampling_error = 0 if exact else slopes.std(0).norm() / PROBES**0.5
         wrong = (_slope(claimed, eps) - slope).norm() > 3 * sampling_error + trial.precision ** (1 / 3) * eps.norm()
-        if not wrong and components(eps) <= DENSE_UP_TO:
+        if not wrong and components(eps) <= MATRIX_UP_TO:
             true = _log_det_of(_jacobian(eps, z))
             wrong = not trial.agree(claimed, true, scale=true.abs() + 1)
         if wrong:
@@ -169,9 +169,9 @@ class Flow(Posterior):
 
 def _jacobian(eps: Tensor, z: Tensor) -> Tensor:
     """dz/d eps for each member, (B, d, d)."""
-    if components(z) > DENSE_UP_TO:
+    if components(z) > MATRIX_UP_TO:
         raise ValueError(
-            f"A Flow without log_det builds its Jacobian in full, for up to {DENSE_UP_TO} components, but the state "
+            f"A Flow without log_det builds its Jacobian in full, for up to {MATRIX_UP_TO} components, but the state "
             f"has {components(z)}. Give it inverse and log_det, or use Affine if F is affine in eps."
         )
     rows = []

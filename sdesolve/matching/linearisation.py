@@ -89,7 +89,7 @@ class Linearisation:
         noise = Root(noise.scale.to(self._blocks.dtype), noise.correlation)
         if not self._blocks.full or noise.correlation is WHITE:
             return self._blocks.diagonal_matrix(noise.variance(z))
-        G = noise.dense(z)
+        G = noise.as_matrix(z)
         return self._blocks.matrix(G.bmm(G.mT))
 
     def about(self, path: Tensor) -> Linear:

@@ -43,9 +43,9 @@ class Root:
         """The diagonal of S S^T, like the state."""
         return (self.scale.square() * self.correlation.variance(like)).expand_as(like)
 
-    def dense(self, like: Tensor) -> Tensor:
+    def as_matrix(self, like: Tensor) -> Tensor:
         """S written out, (B, d, m)."""
-        return self.scale.expand_as(like).reshape(len(like), -1, 1) * self.correlation.dense(like)
+        return self.scale.expand_as(like).reshape(len(like), -1, 1) * self.correlation.as_matrix(like)
 
     def log_det(self, like: Tensor) -> Tensor:
         """log|det S|, (B,)."""
