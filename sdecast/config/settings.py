@@ -10,7 +10,7 @@ from .stepping import EVALUATIONS
 
 DEFAULT_MINUTES = 10.0
 
-CHOICES = {
+CHOICES: dict[str, tuple[Any, ...]] = {
     "method": ("sde", "flow"),
     "noise": (None, "scalar", "cell", "field", "state"),
     "optimiser": ("matrix", "adamw"),
@@ -19,7 +19,7 @@ CHOICES = {
     "scheme": (None, *EVALUATIONS),
 }
 
-UNRECORDED = {"memory": 0, "envelope": False, "spectral_weight": 0.0}
+UNRECORDED: dict[str, Any] = {"memory": 0, "envelope": False, "spectral_weight": 0.0}
 """What a stored run had, if its record lacks the setting, as those of version 0.1 do."""
 
 

@@ -4,6 +4,7 @@ import hashlib
 import itertools
 import warnings
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import xarray as xr
@@ -125,7 +126,7 @@ def _check_plausible(dynamics: Forecaster, starts: list[Start], initial: xr.Data
     """Catch values in another unit, which attributes cannot do if they are absent or wrong."""
     layout, normaliser = dynamics.layout, dynamics.normaliser
     mean, std = (moment.cpu().double().numpy() for moment in (normaliser.climate_mean, normaliser.climate_std))
-    cells = {"axis": (-2, -1), "where": layout.valid}
+    cells: dict[str, Any] = {"axis": (-2, -1), "where": layout.valid}
     spread = np.sqrt(mean.var(**cells) + np.square(std).mean(**cells))
     for start in starts:
         distances = np.sqrt(np.square(start.states - mean).mean(**cells).max(0)) / spread

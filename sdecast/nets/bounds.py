@@ -44,7 +44,7 @@ class Bound:
 
     def with_knots(self, sample: np.ndarray) -> "Bound":
         """This range, with the map for a float32 `sample` of the channel's values."""
-        low, high = np.float32(self.ends)
+        low, high = np.array(self.ends, np.float32)
         ordered = np.sort(sample.clip(low, high))
         inside = ordered[(low < ordered) & (ordered < high)]
         ranks = (np.array([NORMAL.cdf(score) for score in KNOT_SCORES]) * len(inside)).astype(int)
@@ -81,7 +81,7 @@ class Warp(nn.Module):
         self.register_buffer("values", torch.tensor(bound.values), persistent=False)
         self.register_buffer("scores", torch.tensor(bound.scores), persistent=False)
         self.register_buffer("correction", torch.tensor([1.0, 0.0]).repeat(len(CORRECTED_LEADS), 1))
-        self.low, self.high = np.float32(bound.ends).tolist()
+        self.low, self.high = np.array(bound.ends, np.float32).tolist()
         self.floor = bound.scores[0] if bound.values[0] == self.low else -math.inf
         self.ceiling = bound.scores[-1] if bound.values[-1] == self.high else math.inf
 

@@ -30,8 +30,8 @@ class Conditioning(nn.Module):
         super().__init__()
         grid, self.calendar = blueprint.layout.grid, blueprint.layout.calendar
         self.timed, self.year_hours = not all(grid.periodic), self.calendar.year_hours
-        degrees = grid.latlon() if grid.located else np.zeros((2, *grid.shape))
-        lat, lon = torch.from_numpy(np.deg2rad(np.stack(degrees))).float()
+        degrees = np.stack(grid.latlon()) if grid.located else np.zeros((2, *grid.shape))
+        lat, lon = torch.from_numpy(np.deg2rad(degrees)).float()
         position = _position(grid, lat, lon, zonal=blueprint.config.mirror)
         tides = torch.stack([lat.cos(), lat.cos() ** 2]) * blueprint.daily
         if not grid.cells:  # One row holds all longitudes, and one column all latitudes.
@@ -54,7 +54,7 @@ class Conditioning(nn.Module):
         Training sees the days between two `times` that are one `interval` apart.
         """
         firsts = times[:-1][np.diff(times) == interval]
-        between = firsts[:, None] + np.arange(min(interval // DAY, SEASONS)) * DAY
+        between = firsts[:, None] + np.arange(min(int(interval / DAY), SEASONS)) * DAY
         hours = self.clock(np.append(times, between))[:, 1]
         days = (hours * (SEASONS / self.year_hours)).round().long().unique() % SEASONS
         turns = torch.arange(SEASONS) * (2 * math.pi / SEASONS)

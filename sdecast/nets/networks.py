@@ -29,9 +29,9 @@ class Conditioned(nn.Module):
         embedded = None if self.embedding is None else self.embedding(place)
 
         def network(*inputs: Tensor) -> Tensor:
-            x, context = torch.cat(inputs, 1), embedded
-            if context is not None and 1 < len(context) < len(x):
-                context = context.repeat_interleave(len(x) // len(context), 0)
-            return run(self.unet, x, context, precision)
+            x, each = torch.cat(inputs, 1), embedded
+            if each is not None and 1 < len(each) < len(x):
+                each = each.repeat_interleave(len(x) // len(each), 0)
+            return run(self.unet, x, each, precision)
 
         return network

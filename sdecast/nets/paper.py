@@ -51,7 +51,7 @@ class PaperUNet(nn.Module):
     """Maps (batch, inputs, y, x) to (batch, outputs, y, x), and starts as the zero function.
 
     There is one level for each of `widths`, with `blocks` residual blocks on the way down and one more on the way up.
-    The paper's has widths (64, 64, 64) and 4 blocks. `context`, (1 or batch, widths[0], y, x), is added after the stem.
+    The paper's has widths (64, 64, 64) and 4 blocks. `place`, (1 or batch, widths[0], y, x), is added after the stem.
     """
 
     def __init__(self, inputs: int, outputs: int, widths: Sequence[int], blocks: int, periodic: tuple[bool, bool]):
@@ -62,8 +62,8 @@ class PaperUNet(nn.Module):
         for parameter in self.head.parameters():
             nn.init.zeros_(parameter)
 
-    def forward(self, x: Tensor, context: Tensor | None = None) -> Tensor:
-        x = self.stem(x.contiguous(memory_format=torch.channels_last), context)
+    def forward(self, x: Tensor, place: Tensor | None = None) -> Tensor:
+        x = self.stem(x.contiguous(memory_format=torch.channels_last), place)
         return self.head(self.norm(self.levels(x))).contiguous()
 
 

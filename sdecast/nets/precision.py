@@ -18,11 +18,11 @@ def has_bfloat16(device: torch.device | str) -> bool:
     return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
 
 
-def run(network: nn.Module, x: Tensor, context: Tensor | None = None, precision: str = "float32") -> Tensor:
-    """`network(x, context)` in the dtype of `x`, with `precision` for the products inside."""
+def run(network: nn.Module, x: Tensor, place: Tensor | None = None, precision: str = "float32") -> Tensor:
+    """`network(x, place)` in the dtype of `x`, with `precision` for the products inside."""
     check_choice("precision", precision, PRECISIONS)
     if precision == "float32":
-        return network(x, context)
+        return network(x, place)
     # Without the cache of cast weights, a CUDA graph can capture the call.
     with torch.autocast(x.device.type, torch.bfloat16, cache_enabled=False):
-        return network(x, context).to(x.dtype)
+        return network(x, place).to(x.dtype)

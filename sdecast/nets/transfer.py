@@ -79,9 +79,9 @@ def _without_flags(source: Dynamics, hidden: Tensor) -> dict[str, Tensor]:
     }
     for weight in biases.keys() & weights.keys():
         weights[biases[weight]] += weights[weight][:, flags, 0, 0] @ hidden
-    if isinstance(source.transport, SphereTransport):
+    if isinstance(source.transport, SphereTransport) and (pairs := source.transport.pair_weights(hidden)) is not None:
         for name in "transport.out.common", "transport.out.by_band":
-            weights[name] *= source.transport.pair_weights(hidden)
+            weights[name] *= pairs
     return {name: weight for name, weight in weights.items() if name != "transport.by_hidden"}
 
 

@@ -43,7 +43,7 @@ class UNet(nn.Module):
     """Maps (batch, inputs, y, x) to (batch, outputs, y, x), and starts as the zero function.
 
     There is one level for each of `widths`, each at half the resolution of the one before, with `blocks`
-    residual blocks on the way down and as many on the way up. `context`, (1 or batch, widths[0], y, x), is added
+    residual blocks on the way down and as many on the way up. `place`, (1 or batch, widths[0], y, x), is added
     after the stem, so that static conditioning is embedded once.
     """
 
@@ -55,8 +55,8 @@ class UNet(nn.Module):
         for parameter in self.head.parameters():
             nn.init.zeros_(parameter)
 
-    def forward(self, x: Tensor, context: Tensor | None = None) -> Tensor:
-        x = self.stem(x.contiguous(memory_format=torch.channels_last), context)
+    def forward(self, x: Tensor, place: Tensor | None = None) -> Tensor:
+        x = self.stem(x.contiguous(memory_format=torch.channels_last), place)
         return self.head(self.levels(x)).contiguous()
 
 

@@ -50,7 +50,7 @@ class Budget:
         """
         fewest, left = min(overheads), max(0.0, self.seconds - self.elapsed())
         needed = overheads[fewest] + least_training
-        if needed > left + self.slack:
+        if needed > self.seconds + self.slack:  # Time that is already spent, as on a first compile, is no reason.
             raise ValueError(
                 f"This job cannot fit in {self.seconds / 60:g} min. A few steps, validation and calibration take about "
                 f"{math.ceil((self.elapsed() + needed) / 60)} min here, and learning takes many times that. "

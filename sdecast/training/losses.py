@@ -1,5 +1,6 @@
 """The losses. Each gives one value for each window of states, which depends on that window and its seed alone."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -84,7 +85,7 @@ def short_waves(z: Tensor, weights: Tensor, wraps: bool) -> Tensor:
 def flow_loss(flow: Flow, batch: Batch, stepping: Stepping) -> Tensor:
     """The squared error of the velocity, at one point on the line from a draw of noise to the true change."""
     z0, z1 = batch.states.unbind(1)
-    generators = batch.generators or [None] * len(z0)
+    generators: Sequence[torch.Generator | None] = batch.generators or [None] * len(z0)
     s = torch.stack([torch.rand(1, 1, 1, generator=own, device=z0.device) for own in generators])
     noise = torch.stack([torch.randn(z0.shape[1:], generator=own, device=z0.device) for own in generators])
     change = z1 - z0

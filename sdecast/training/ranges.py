@@ -40,7 +40,7 @@ def find_bounds(series: Series, stated: np.ndarray, asked: dict[str, list[float 
 
 def _by_channel(layout: Layout, asked: dict[str, list[float | None]]) -> dict[int, list[float | None]]:
     owners = [variable.name for variable in layout.variables for _ in variable.channels]
-    ranges = {}
+    ranges: dict[int, list[float | None]] = {}
     for name, ends in asked.items():
         channels = [
             channel

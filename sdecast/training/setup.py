@@ -92,7 +92,7 @@ def from_scratch(
     names, fields = static
     if resumed is None:
         bounds = find_bounds(states, layout.ranges_in(data), config.bounds or {})
-        choices = {"bounds": bounds, "daily": bool(interval < DAY)}
+        choices: dict[str, Any] = {"bounds": bounds, "daily": bool(interval < DAY)}
     else:
         choices = choices_in(resumed)
     forcing = None if training.forcing is None else training.forcing.layout
@@ -125,7 +125,7 @@ def static_fields(
     data: xr.Dataset, layout: Layout, static: Paths | xr.Dataset | None
 ) -> tuple[tuple[str, ...], np.ndarray]:
     """Those given, or else those in the data, and after them each distinct mask."""
-    used = layout.valid.any(0)
+    used = np.asarray(layout.valid.any(0))
     if static is None:
         names, fields = static_of(data, layout.grid, used=used)
     else:
@@ -140,7 +140,7 @@ def static_fields(
 
 def _fit_forcing(dynamics: Forecaster, forcing: Series) -> None:
     mean, std = forcing.moments()
-    cells = {"axis": (1, 2), "keepdims": True, "where": forcing.layout.valid}
+    cells: dict[str, Any] = {"axis": (1, 2), "keepdims": True, "where": forcing.layout.valid}
     spread = np.sqrt(mean.var(**cells) + np.square(std).mean(**cells))
     if not spread.all():
         name = forcing.layout.channels[spread.argmin()]

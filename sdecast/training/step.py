@@ -50,7 +50,7 @@ def batch_of(dynamics: Forecaster, sample: Sample, seeds: list[int], weights: Te
 
 def _remembered(chance: np.random.Generator, lags: int) -> int:
     """How many earlier states a window keeps. Some keep few or none, since a forecast may be given no more."""
-    return int(chance.choice([lags, 0, chance.integers(lags)], p=[1 - 2 * FORGETFUL, FORGETFUL, FORGETFUL]))
+    return int(chance.choice([lags, 0, int(chance.integers(lags))], p=[1 - 2 * FORGETFUL, FORGETFUL, FORGETFUL]))
 
 
 def find_gradient(dynamics: Forecaster, stage: Stage, batch: Batch | None, step: int) -> float:
