@@ -96,7 +96,7 @@ def densities(t, y, p):
         distributions.Categorical(logits=p.v),
         distributions.MultivariateNormal(p.w, scale_tril=p.w.tril(-1) + p.v.diag()),
     )
-    return (normal.log_prob(p.own) + mixture.log_prob(y)[:, None] / 10).tanh()
+    return (normal.log_prob(p.own) / 4 + mixture.log_prob(y)[:, None] / len(p.v) / 4).atan()
 
 
 def pairs(y):

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from .functions import FUNCTIONS
 from .graph import Node, apply, components, const, dense, gather, ordered, reduce, rewrite, slot, sums, where, widen
@@ -47,16 +48,26 @@ class Pullback:
     scatters: list[tuple[Node, Node, Node]] = field(default_factory=list)
 
 
-def _collect(cotangent: Node, targets: Sequence[Sequence[int]]) -> Node:
-    """Component k of the result is the sum of the components `targets[k]` of `cotangent`."""
+class _Piece(NamedTuple):
+    """Part of a cotangent: component k of `terms` belongs to component `places[k]` of the whole."""
+
+    terms: Node
+    places: Sequence[int]
+
+
+def _collect(pieces: Sequence[_Piece], width: int) -> Node:
+    """Component k of the result is the sum of the terms that belong to it."""
+    targets: list[list[int]] = [[] for _ in range(width)]
+    for position, k in enumerate(k for piece in pieces for k in piece.places):
+        targets[k].append(position)
     by_length = defaultdict(list)
     for k, group in enumerate(targets):
         if group:
             by_length[len(group)].append(k)
-    parts = [const(-0.0, cotangent.dtype)]  # adding minus zero changes nothing, so compilers drop it
-    places, filled = [0] * len(targets), 1
+    parts = [const(-0.0, pieces[0].terms.dtype)]  # adding minus zero changes nothing, so compilers drop it
+    places, filled = [0] * width, 1
     for alike in by_length.values():
-        terms = gather([cotangent], [position for k in alike for position in targets[k]])
+        terms = gather([piece.terms for piece in pieces], [position for k in alike for position in targets[k]])
         parts.append(sums(terms, len(alike)))
         for place, k in enumerate(alike, filled):
             places[k] = place
@@ -64,12 +75,24 @@ def _collect(cotangent: Node, targets: Sequence[Sequence[int]]) -> Node:
     return gather(parts, places)
 
 
+def _assembled(pieces: Sequence[_Piece], width: int) -> list[Node]:
+    """Terms of a cotangent. Small pieces share one, or n slices of a value would cost n passes over all of it."""
+    small = [piece for piece in pieces if 2 * piece.terms.width <= width]
+    groups = [[piece] for piece in pieces if 2 * piece.terms.width > width]
+    return [_collect(group, width) for group in (*groups, small) if group]
+
+
+def _pieces(node: Node, cotangent: Node) -> Iterator[tuple[Node, _Piece]]:
+    """What the cotangent of a gather gives each of its sources."""
+    moves = defaultdict(list)
+    for position, (source, k) in enumerate(components(node)):
+        moves[source].append((position, k))
+    for source, pairs in moves.items():
+        positions, places = zip(*pairs, strict=True)
+        yield source, _Piece(gather([cotangent], positions), places)
+
+
 def _pull(node: Node, cotangent: Node) -> Sequence[Node | None]:
-    if node.op == "gather":
-        targets: dict[Node, list[list[int]]] = {source: [[] for _ in range(source.width)] for source in node.args}
-        for position, (source, k) in enumerate(components(node)):
-            targets[source][k].append(position)
-        return [None if source.op == "const" else _collect(cotangent, targets[source]) for source in node.args]
     if node.op in FUNCTIONS:
         return [cotangent * slope for slope in FUNCTIONS[node.op].slopes(node, *node.args)]
     return _RULES[node.op](cotangent, node, *node.args)
@@ -85,13 +108,19 @@ def vjp(outputs: Sequence[Node], cotangents: Sequence[Node], wanted: Callable[[N
     pending: dict[Node, list[Node]] = defaultdict(list)
     for output, cotangent in zip(outputs, cotangents, strict=True):
         pending[output].append(cotangent)
+    pieces: dict[Node, list[_Piece]] = defaultdict(list)
     result = Pullback()
     for node in reversed(order):
-        if node not in active or not pending[node]:
+        if node not in active or not (pending[node] or pieces[node]):
             continue
-        cotangent = sum(pending[node][1:], pending[node][0])
+        first, *others = pending[node] + _assembled(pieces[node], node.width)
+        cotangent = sum(others, first)
         if wanted(node):
             result.leaves[node] = cotangent
+            continue
+        if node.op == "gather":
+            for source, piece in _pieces(node, cotangent):
+                pieces[source].append(piece)
             continue
         if node.op in ("dense", "dense_each") and node.args[1] in active:
             x, weights = node.args
@@ -109,13 +138,13 @@ def vjp(outputs: Sequence[Node], cotangents: Sequence[Node], wanted: Callable[[N
 def cotangent_of(whole: Node, leaves: dict[Node, Node]) -> Node:
     """The cotangent of a slot, put together from those of its slices."""
     name, start = whole.attr
-    zero = const(-0.0, whole.dtype)
-    padded = []
+    pieces = []
     for leaf, cotangent in leaves.items():
-        if leaf.attr[0] == name:
-            inside = [k + start - leaf.attr[1] for k in range(whole.width)]
-            padded.append(gather([cotangent, zero], [k if 0 <= k < leaf.width else leaf.width for k in inside]))
-    return widen(sum(padded, zero), whole.width)
+        first = leaf.attr[1] - start
+        places = range(max(first, 0), min(first + leaf.width, whole.width))
+        if leaf.attr[0] == name and places:
+            pieces.append(_Piece(cotangent[places.start - first : places.stop - first], places))
+    return widen(sum(_assembled(pieces, whole.width), const(-0.0, whole.dtype)), whole.width)
 
 
 def named(*names: str) -> Callable[[Node], bool]:

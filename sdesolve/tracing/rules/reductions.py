@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import math
 import operator
 from collections.abc import Callable, Sequence
@@ -13,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from sdekernels import Node, call, concat, gather, reduce, runs, sqrt, sums, surrogate, where
+from sdekernels import Node, call, concat, const, gather, reduce, runs, sqrt, sums, surrogate, where
 
 from ..symbols import Constant, Context, Symbol, Unfusable, coupled, reduced_axes
 from .elementwise import maximum, minimum, truth
@@ -188,18 +187,20 @@ def _distances(context: Context, x1: Any, x2: Any, p: float = 2, compute_mode: A
     return _norm(context, context.map(operator.sub, rows, columns), p, -1)
 
 
-def _running(context: Context, x: Symbol, dim: int, pair: Callable[[Node, Node], Node]) -> Symbol:
+def _running(context: Context, x: Symbol, dim: int, pair: Callable[[Node, Node], Node], neutral: float) -> Symbol:
+    """A scan in which pass k combines each element with the one 2^k places before it."""
     x = context.map(context.real, x)
-    dim %= len(x.shape)
-    if dim == x.axis:
+    if dim % len(x.shape) == x.axis:
         raise coupled()
-    rows = np.moveaxis(x.ids, dim, 0)
-    running = list(itertools.accumulate(map(x.take, rows), pair))
-    return replace(x, node=gather(running, np.argsort(rows.ravel()).tolist()))
+    node, positions = x.node, np.indices(x.ids.shape)[dim]
+    for shift in (1 << k for k in range((x.shape[dim] - 1).bit_length())):
+        earlier = np.where(positions < shift, node.width, np.roll(x.ids, shift, dim))
+        node = pair(node, gather([node, const(neutral, context.dtype)], earlier.ravel().tolist()))
+    return replace(x, node=node)
 
 
-rule("cumsum")(lambda context, x, dim: _running(context, x, dim, operator.add))
-rule("cumprod")(lambda context, x, dim: _running(context, x, dim, operator.mul))
+rule("cumsum")(lambda context, x, dim: _running(context, x, dim, operator.add, -0.0))
+rule("cumprod")(lambda context, x, dim: _running(context, x, dim, operator.mul, 1))
 
 
 def _shifted(context: Context, x: Symbol, dim: int | None) -> tuple[Symbol, Symbol, Symbol]:
