@@ -7,6 +7,7 @@ finds the tensors that they use. The solve is then one call of `operation.solve`
 from __future__ import annotations
 
 import inspect
+import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
@@ -14,11 +15,12 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, fx
 from torch._dynamo.comptime import ComptimeContext, comptime
-from torch._dynamo.exc import Unsupported
+from torch._dynamo.exc import TorchDynamoException, Unsupported
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.variables.builder import wrap_fx_proxy
 from torch._dynamo.variables.higher_order_ops import discard_graph_changes, dynamo_enable_grad, speculate_subgraph
 from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
 from .checks import working_dtype
@@ -36,13 +38,17 @@ _PASSED_ON = (
 _NORMS: dict[Any, str] = {functional.batch_norm: "training", functional.instance_norm: "use_input_stats"}
 """The functions that may update running statistics, with the argument that makes them."""
 
+_PLAIN: dict[Any, Any] = {torch.sym_float: float, torch.sym_int: int, torch.sym_min: min, torch.sym_max: max}
+"""Python's own functions of numbers, which can be fused, for those that Dynamo writes in their place."""
+_PLAIN |= {getattr(torch, f"_sym_{name}"): getattr(math, name) for name in ("sin", "cos", "tan", "tanh", "sqrt")}
+
 _SEED_RANGE = 1 << 64
 
 
 @torch.compiler.assume_constant_result
 def needs_one_graph() -> bool:
-    """Whether a graph break would be an error. An exported graph could not hold the solve, which lives in a process."""
-    if not torch._guards.TracingContext.try_get() or torch.compiler.is_exporting():
+    """Whether a graph break would be an error. An exported graph is left out: it could not carry the solve."""
+    if torch.compiler.is_exporting():
         return False
     translator = InstructionTranslator.current_tx()
     return translator.one_graph or translator.error_on_graph_break
@@ -56,7 +62,7 @@ def _refusal(reason: str) -> str:
 
 
 @torch.compiler.assume_constant_result
-def _refuse(reason: str) -> NoReturn:
+def refuse(reason: str) -> NoReturn:
     """Raises in the compiler itself, where Dynamo would bury an exception of the traced code."""
     raise Unsupported(_refusal(reason))
 
@@ -68,13 +74,13 @@ def traced_solve(request: Request, run: Runner, low_memory: bool, tied: Sequence
         request.check()
     for name in ("bm", "extra_solver_state", "save", "stop"):
         if getattr(request, name) is not None:
-            _refuse(f"it is given {name}")
+            refuse(f"it is given {name}")
     if request.extra:
-        _refuse("it is given extra=True")
+        refuse("it is given extra=True")
     converted = isinstance(request.sde, Converted)
     sde = Coefficients(request.sde.base if converted else request.sde, request.names)
     if request.logqp and sde.operator is not None:
-        _refuse("it has both logqp=True and a noise_operator")
+        refuse("it has both logqp=True and a noise_operator")
 
     keywords = {name: getattr(request, name) for name in _PASSED_ON}
     keywords["seed"] = _signed(request.seed) if request.seed is not None else draw_seed(torch.empty(0, device="cpu"))
@@ -150,7 +156,7 @@ def _emit(context: ComptimeContext) -> None:
     tx: Any = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
     variables = tx.symbolic_locals
     if torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0:
-        _refuse("it is under torch.func or forward-mode autograd")
+        refuse("it is under torch.func or forward-mode autograd")
     operands = _Operands(tx)
     settings = tree_map_only(fx.Proxy, operands.add, variables["settings"].as_proxy())
     functions = {}
@@ -160,12 +166,13 @@ def _emit(context: ComptimeContext) -> None:
         code, used = _trace(tx, name, function, arguments.items)
         functions[name] = TracedFunction(code, [operands.add(proxy) for proxy in used])
     values = [proxy.node.meta["example_value"] for proxy in operands.tensors]
-    device = values[settings["y0"].place].device.type
+    device = values[0].device.type
     autocast = device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
     handle = register(Site(variables["run"].as_python_constant(), functions, settings, autocast))
     wanted = [torch.is_grad_enabled() and x.requires_grad for x in values]
     times, logqp = variables["times"].as_proxy(), bool(settings["keywords"]["logqp"])
-    arguments = handle, operands.tensors, operands.integers, wanted, times, logqp
+    y0, *others = operands.tensors  # y0 is the first of the settings
+    arguments = handle, y0, others, operands.integers, wanted, times, logqp
     node = tx.output.create_proxy("call_function", torch.ops.sdesolve.solve.default, arguments, {})
     variables["result"] = wrap_fx_proxy(tx, node)
 
@@ -202,7 +209,21 @@ class _Operands:
 
 
 def _differentiable(x: Tensor) -> Tensor:
-    return x.detach().requires_grad_().clone(memory_format=torch.contiguous_format)
+    """A tensor like x, which requires a gradient unless it is the time."""
+    return x.detach().requires_grad_(x.dim() > 0).clone(memory_format=torch.contiguous_format)
+
+
+class _Lookups(TorchFunctionMode):
+    """Gives the shape of `context[i]`, for which Dynamo would ask the value of the tensor i. The graph keeps its i."""
+
+    def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
+        if func is Tensor.__getitem__:
+            args = args[0], tree_map_only(Tensor, _any_index, args[1])
+        return func(*args, **(kwargs or {}))
+
+
+def _any_index(index: Tensor) -> Tensor | int:
+    return 0 if index.dim() == 0 and index.dtype in (torch.int32, torch.int64) else index
 
 
 def _trace(tx: Any, name: str, function: Any, arguments: list[Any]) -> tuple[Callable[..., Any], list[fx.Proxy]]:
@@ -210,7 +231,7 @@ def _trace(tx: Any, name: str, function: Any, arguments: list[Any]) -> tuple[Cal
 
     It is traced with gradients on, since a scheme may differentiate it though the caller does not.
     """
-    with dynamo_enable_grad(tx):
+    with dynamo_enable_grad(tx), _Lookups():
         with discard_graph_changes(tx):
             nodes = [tx.output.create_proxy("call_function", _differentiable, (x.as_proxy(),), {}) for x in arguments]
             examples = [wrap_fx_proxy(tx, node) for node in nodes]
@@ -224,13 +245,15 @@ def _trace(tx: Any, name: str, function: Any, arguments: list[Any]) -> tuple[Cal
                 set_subgraph_inputs="flatten_manual",
                 supports_input_mutation=False,
             )
-        except Unsupported as error:
+        except TorchDynamoException as error:
             error.add_note(_refusal(f"the SDE's {name} has a side effect or cannot be traced, as is said above"))
             raise
     if any(node.op in ("get_attr", "call_module") for node in graph.nodes):
-        _refuse(f"the SDE's {name} holds a graph of its own, as an autograd.Function, a checkpoint or a cond does")
+        refuse(f"the SDE's {name} holds a graph of its own, as an autograd.Function, a checkpoint or a cond does")
     if any(map(_updates_statistics, graph.nodes)):
-        _refuse(f"the SDE's {name} has a side effect: it updates running statistics")
+        refuse(f"the SDE's {name} has a side effect: it updates running statistics")
+    for node in graph.nodes:
+        node.target = _PLAIN.get(node.target, node.target)
     return type(fx.GraphModule({}, graph)).forward, list(used)
 
 

@@ -7,13 +7,13 @@ import functools
 import itertools
 import weakref
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from types import SimpleNamespace
+from types import MethodType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from .equations.calculus import Converted
 from .equations.sde import Jumps
@@ -26,6 +26,10 @@ Runner = Callable[[Request, bool, Memory], Any]
 _TAGS = torch.Tag.nondeterministic_seeded, torch.Tag.cudagraph_unsafe
 """The operators run Python, and f may draw random numbers, so a call can be neither replayed nor folded away."""
 
+with ThreadPoolExecutor(1) as _fresh_thread:
+    _USUALLY_EXCLUDED = _fresh_thread.submit(torch._C._dispatch_tls_local_exclude_set).result()
+    """The dispatch keys that are switched off in plain eager code."""
+
 
 @dataclass(frozen=True)
 class Operand:
@@ -34,10 +38,18 @@ class Operand:
     kind: str
     place: int
 
-    def among(self, tensors: Sequence[Tensor], integers: Sequence[int]) -> Any:
-        if self.kind == "integer":
-            return integers[self.place]
-        return tensors[self.place].item() if self.kind == "float" else tensors[self.place]
+
+def _filled(x: Any, tensors: Sequence[Tensor], integers: Sequence[int]) -> Any:
+    """With a call's value for each `Operand`. Torch's tree_map would take as long as a small solve."""
+    if isinstance(x, dict):
+        return {key: _filled(value, tensors, integers) for key, value in x.items()}
+    if isinstance(x, list | tuple):
+        return [_filled(item, tensors, integers) for item in x]
+    if not isinstance(x, Operand):
+        return x
+    if x.kind == "integer":
+        return integers[x.place]
+    return tensors[x.place].item() if x.kind == "float" else tensors[x.place]
 
 
 class TracedFunction(NamedTuple):
@@ -47,12 +59,10 @@ class TracedFunction(NamedTuple):
     operands: list[Operand]
 
 
-def _call(code: Callable[..., Any], operands: list[Any], *arguments: Tensor) -> Any:
-    enabled = torch.is_grad_enabled()
-    result = code(None, *arguments, *operands)
-    if torch.is_grad_enabled() != enabled:  # a traced no_grad block ends in the mode that it was traced in
-        torch.set_grad_enabled(enabled)
-    return result
+def _call(bound: tuple[Callable[..., Any], list[Any]], *arguments: Tensor) -> Any:
+    code, operands = bound
+    with torch.enable_grad():  # as when it was traced: the code leaves out any switch to that mode
+        return code(None, *arguments, *operands)
 
 
 class Site:
@@ -63,18 +73,16 @@ class Site:
     ) -> None:
         self._run, self._functions, self._settings, self._autocast = run, functions, settings, autocast
         self._memory_for = functools.lru_cache(4)(lambda *numbers: Memory(fixed=True))
+        """The code never changes, so a prepared solve holds for as long as the functions' numbers do."""
 
     def solve(self, tensors: Sequence[Tensor], integers: Sequence[int]) -> Any:
-        def filled(tree: Any) -> Any:
-            return tree_map_only(Operand, lambda operand: operand.among(tensors, integers), tree)
-
-        settings = filled(self._settings)
+        settings = _filled(self._settings, tensors, integers)
         sde = SimpleNamespace(**settings["form"])
         numbers = []
         for name, function in self._functions.items():
-            operands = [operand.among(tensors, integers) for operand in function.operands]
+            operands = _filled(function.operands, tensors, integers)
             numbers += [x for x in operands if not isinstance(x, Tensor)]
-            setattr(sde, name, functools.partial(_call, function.code, operands))
+            setattr(sde, name, MethodType(_call, (function.code, operands)))
         if "rate" in self._functions:
             sde.jumps = Jumps(sde.rate, sde.size)
         converted = Converted(sde, settings["converted_to"]) if settings["converted_to"] else sde
@@ -101,10 +109,10 @@ def register(site: Site) -> int:
 
 @contextlib.contextmanager
 def _with_autograd(enabled: bool) -> Iterator[None]:
-    """An operator runs below autograd, which is let in again here. Some schemes need it even without a gradient."""
+    """An operator runs below autograd and torch.func, which are let in again. A step may need them in any mode."""
     with (
+        torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), _USUALLY_EXCLUDED),
         torch.inference_mode(torch.is_inference_mode_enabled() and not enabled),
-        torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.ADInplaceOrView, False),
         torch.set_grad_enabled(enabled),
     ):
         yield
@@ -123,13 +131,13 @@ def _(fresh: Tensor) -> Tensor:
 
 @torch.library.custom_op("sdesolve::solve", mutates_args=(), tags=_TAGS)
 def solve(
-    handle: int, tensors: list[Tensor], integers: list[int], wanted: list[bool], times: int, logqp: bool
+    handle: int, y0: Tensor, others: list[Tensor], integers: list[int], wanted: list[bool], times: int, logqp: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The states, the divergences and a ticket for the gradients of the `wanted` tensors. The first tensor is y0."""
+    """The states, the divergences and a ticket for the gradients of those that are `wanted` of y0 and `others`."""
     ticket = torch.empty(1, dtype=torch.uint8, device="cpu")
     keeps_graph = any(wanted)
     with _with_autograd(keeps_graph):
-        tensors = [x.detach() for x in tensors]
+        tensors = [x.detach() for x in (y0, *others)]
         if keeps_graph:  # the compiler writes over what it is done with, so the graph holds copies
             tensors = [x.clone().requires_grad_(wants) for x, wants in zip(tensors, wanted, strict=True)]
         result = _sites[handle].solve(tensors, integers)
@@ -148,9 +156,8 @@ def _dense(x: Tensor, copy: bool) -> Tensor:
 
 @solve.register_fake
 def _(
-    handle: int, tensors: list[Tensor], integers: list[int], wanted: list[bool], times: int, logqp: bool
+    handle: int, y0: Tensor, others: list[Tensor], integers: list[int], wanted: list[bool], times: int, logqp: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
-    y0 = tensors[0]
     divergences = y0.new_empty((times - 1, y0.shape[0]) if logqp else (0,))
     return y0.new_empty((times, *y0.shape)), divergences, torch.empty(1, dtype=torch.uint8, device="cpu")
 
@@ -176,15 +183,16 @@ def _(ticket: Tensor, cotangents: list[Tensor], like: list[Tensor]) -> list[Tens
 
 
 def _keep(ctx: Any, inputs: tuple, output: tuple[Tensor, Tensor, Tensor]) -> None:
-    _, tensors, _, ctx.wanted, _, _ = inputs
-    ctx.save_for_backward(output[-1], *itertools.compress(tensors, ctx.wanted))
+    _, y0, others, _, ctx.wanted, _, _ = inputs
+    ctx.save_for_backward(output[-1], *itertools.compress([y0, *others], ctx.wanted))
 
 
 def _backward(ctx: Any, ys: Tensor, divergences: Tensor, _: Tensor) -> tuple:
     ticket, *like = ctx.saved_tensors
     gradients = iter(_gradients(ticket, [ys, divergences], like))
-    unused = tree_map_only(bool, lambda _: None, ctx.needs_input_grad)
-    return unused[0], [next(gradients) if wants else None for wants in ctx.wanted], *unused[2:]
+    y0, *others = [next(gradients) if wants else None for wants in ctx.wanted]
+    no_integers = [] if ctx.needs_input_grad[3] == [] else None  # torch takes an empty list for a list of tensors
+    return None, y0, others, no_integers, None, None, None
 
 
 solve.register_autograd(_backward, setup_context=_keep)

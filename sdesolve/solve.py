@@ -209,6 +209,11 @@ def trajectory(sde: Any, y0: Tensor, ts: Times, *args: Any, **keywords: Any) -> 
 
     A change to the SDE in between takes effect. A change to y in place would not, and is an error.
     """
+    if torch.compiler.is_dynamo_compiling():
+        from .dynamo import needs_one_graph, refuse
+
+        if needs_one_graph():
+            refuse("trajectory yields its states one by one")
     request = Request(sde, y0, ts, *args, **keywords)
     if request.extra or request.logqp:
         raise ValueError("trajectory yields only states. For extra or logqp, use sdeint.")

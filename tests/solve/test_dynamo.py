@@ -1,6 +1,7 @@
 """A solve inside torch.compile(fullgraph=True) is the eager solve."""
 
 import gc
+import math
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ import torch
 from torch import nn
 from torch._dynamo.testing import CompileCounter, EagerAndRecordGraphs
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import sdesolve
 from sdesolve import SDE, BrownianInterval, Jumps, operation, sdeint, sdeint_adjoint
@@ -110,7 +112,7 @@ def test_nothing_is_stale_and_numbers_do_not_compile_again(backend):
     assert_same(compiled, program, Y0, [0, 0.3], 0.01, 0)
 
 
-def test_a_prepared_kernel_takes_in_a_changed_number():
+def test_a_repeat_is_prepared_and_takes_in_a_changed_number(monkeypatch):
     sde = Neural().requires_grad_(False)
 
     def program():
@@ -119,6 +121,37 @@ def test_a_prepared_kernel_takes_in_a_changed_number():
     compiled = whole(program)
     for sde.sigma in (0.1, 0.1, 0.2, 0.2, 0.3, 0.2):
         assert_same(compiled, program)
+    monkeypatch.delattr(sdesolve.solve, "Problem")
+    assert compiled().isfinite().all()
+
+
+class Latent(Neural):
+    def f(self, t, y):
+        times, context = self.context
+        i = min(torch.searchsorted(times, t, right=True), len(times) - 1)
+        return context[i] - torch.func.grad(lambda y: (y**4).sum())(y)
+
+    def g(self, t, y):
+        return 0.3 * math.cos(float(t)) * y
+
+    def forward(self, xs):
+        times = torch.tensor(TS)
+        self.context = times, self.net(xs)
+        return sdeint(self, Y0, times, method="euler", dt=0.01, tier="trajectory")
+
+
+def test_lookups_numbers_of_t_and_derivatives_still_fuse():
+    model = Latent()
+    assert_same(whole(model, "aot_eager"), model, torch.rand(3, 4, 3), by=[*model.net.parameters()])
+
+
+def test_a_checkpoint_solves_again_with_the_same_noise():
+    y0 = Y0.clone().requires_grad_()
+
+    def program(y0):
+        return checkpoint(lambda y0: sdeint(PLAIN, y0, TS, **QUICK).sin(), y0, use_reentrant=False)
+
+    assert_same(whole(program, "aot_eager"), program, y0, by=[y0])
 
 
 def test_unseeded_solves_draw_new_noise_and_follow_the_generator():
@@ -251,3 +284,8 @@ def test_what_cannot_be_one_graph_is_refused_and_works_with_a_break(case):
     counter = CompileCounter()
     assert_same(torch.compile(program, backend=counter), program, Y0)
     assert counter.frame_count
+
+
+def test_trajectory_is_refused():
+    with pytest.raises(torch._dynamo.exc.Unsupported, match="trajectory yields"):
+        whole(lambda y0: list(sdesolve.trajectory(PLAIN, y0, TS)))(Y0)
