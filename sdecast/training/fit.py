@@ -21,6 +21,7 @@ from ..config.times import show_duration
 from ..data.conventions import as_data
 from ..data.fingerprint import fingerprint
 from ..data.opening import Paths
+from ..model.folder import PACKAGED, load
 from ..model.model import Model
 from ..nets.precision import has_bfloat16
 from ..storage import checkpoint, ranks
@@ -127,6 +128,8 @@ def _fingerprint(origin: Origin) -> dict[str, Any]:
         seen["forcing_sha256"] = fingerprint(data.forcing)["sha256"]
     if source is None:
         return seen
+    if source.config.subsets and source.seen == load(PACKAGED / "globe", "cpu").seen:
+        return seen | {"simulated_sha256": source.seen["sha256"]}  # Real weather of its nominal dates is unseen.
     return seen | {"before": source.seen if source.layout == data.states.layout else _by_date_alone(source.seen)}
 
 
