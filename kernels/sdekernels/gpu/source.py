@@ -24,7 +24,7 @@ TYPES = {
 class _Scope:
     """The body of the function, of a loop or of a branch. `known` holds what it and the scopes around it have named."""
 
-    known: ChainMap[Hashable, Any]
+    known: ChainMap[Any, Any]
     is_loop: bool
     lines: list[str] = field(default_factory=list)
 
@@ -41,7 +41,7 @@ class Source:
         return self._scopes[-1].lines
 
     @property
-    def known(self) -> ChainMap[Hashable, Any]:
+    def known(self) -> ChainMap[Any, Any]:
         return self._scopes[-1].known
 
     def name(self) -> str:
