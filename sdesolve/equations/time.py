@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function_unary
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-_CONVERSIONS = {Tensor.double, Tensor.to, Tensor.type, Tensor.type_as}
+_CONVERSIONS = {Tensor.to, Tensor.type, Tensor.type_as}
 
 
 class WideTime(Tensor):
@@ -23,15 +23,24 @@ class WideTime(Tensor):
     def __torch_function__(cls, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         with torch._C.DisableTorchFunctionSubclass():
-            if func in _CONVERSIONS:
+            if func is Tensor.double or (func in _CONVERSIONS and _names_a_dtype((*args[1:], *kwargs.values()))):
                 return func(args[0].as_subclass(Tensor), *args[1:], **kwargs)
-            if any(_is_narrow_array(x) for x in tree_leaves((args, kwargs))):
-                in_place = getattr(func, "__name__", "").endswith("_") and not func.__name__.endswith("__")
-                first = 1 if in_place or func is Tensor.__setitem__ else 0
+            if func not in _CONVERSIONS and any(map(_is_narrow_array, tree_leaves((args, kwargs)))):
+                first = 1 if _writes(func) else 0  # what is written to is not copied
                 rest, kwargs = tree_map_only(cls, Tensor.float, (args[first:], kwargs))
                 return func(*args[:first], *rest, **kwargs)
             result = func(*args, **kwargs)
             return type(result)(map(_kept_wide, result)) if type(result) in (tuple, list) else _kept_wide(result)
+
+
+def _names_a_dtype(arguments: tuple) -> bool:
+    """Whether a conversion asks for a dtype, as `t.to(y)` does and `t.to(y.device)` and `w.to(t)` do not."""
+    return any(isinstance(x, torch.dtype | type | Tensor) and not isinstance(x, WideTime) for x in arguments)
+
+
+def _writes(func: Any) -> bool:
+    name = getattr(func, "__name__", "")
+    return name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
 
 
 def _is_narrow_array(x: Any) -> bool:

@@ -99,7 +99,7 @@ class Problem:
 
     def _time_dtype(self, y: Tensor) -> torch.dtype:
         """float64 if the state or `ts` has it, or if the times are too far from zero for float32."""
-        first, last = self.grid.times[0], self.grid.times[-1]
+        first, last = self.sign * self.start, self.grid.times[-1]  # a continuation counts from the first solve's start
         declared = getattr(self.request.ts, "dtype", None)
         wide = declared is torch.float64 or (isinstance(declared, np.dtype) and declared == np.float64)
         if self.ts.ndim > 1:

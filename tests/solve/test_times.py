@@ -89,3 +89,21 @@ def test_outputs_between_steps_reuse_the_evaluations_of_the_whole_step(way):
     found = sdeint(SDE(lambda t, y: calls.append(0) or -y, GBM.g), torch.ones(3, 1), ts, **options, **way)
     assert len(calls) == 10
     assert_close(found, sdeint(GBM, torch.ones(3, 1), ts, tier="trajectory", **options))
+
+
+@pytest.mark.parametrize("way", [{}, {"backend": "torch"}], ids=str)
+@pytest.mark.parametrize(
+    "column", [lambda t, y: t.to(y.device).expand(len(y), 1), lambda t, y: torch.ones(len(y), 1).to(t)]
+)
+def test_a_float64_time_that_is_moved_to_a_device_is_still_rounded_for_a_network(column, way):
+    net, y0 = nn.Linear(3, 2), torch.rand(4, 2)
+    sde = SDE(lambda t, y: net(torch.cat([column(t, y), y], 1)), lambda t, y: 0.1)
+    found, expected = (sdeint(sde, y0, ts, dt=1 / 64, seed=0, **way) for ts in (np.array([0.0, 1.0]), [0, 1]))
+    torch.testing.assert_close(found, expected)
+
+
+def test_a_short_continuation_gets_its_times_as_the_unbroken_solve_does():
+    sde, y0, options = SDE(lambda t, y: (7.3 * t).cos() - y, lambda t, y: 0.1), torch.ones(4, 1), {"dt": 0.1}
+    first, state = sdeint(sde, y0, [0, 100], seed=0, extra=True, tier="trajectory", **options)
+    rest = sdeint(sde, first[-1], [100, 101], extra_solver_state=state, tier="trajectory", **options)
+    assert torch.equal(rest[-1], sdeint(sde, y0, [0, 101], seed=0, tier="trajectory", **options)[-1])
