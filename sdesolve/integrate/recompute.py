@@ -61,11 +61,13 @@ class _Stretch:
         self._differentiated = [x.requires_grad for x in state]
         self._autocast = _autocast_modes(state[0].device)
         self._slots: list[weakref.ref[_Slot]] = []
-        self._end: Tensor | None = None
+        self._end: Tensor | None = None  # once it has let go of its tensors
 
     def run(self, state: Sequence[Tensor]) -> Any:
         with saved_tensors_hooks(self._pack, self._unpack):
             result = self._function(*state)
+        if self._snapshot.lost_tensors():  # such as a sum, which a second run would add to again
+            return result
         self._end = result[0].detach()
         for reference in self._slots:
             if slot := reference():
@@ -85,7 +87,7 @@ class _Stretch:
         assert x is not None
         if x._version != slot.version:
             raise RuntimeError("A tensor that the gradient needs has been modified by an in-place operation.")
-        if self._end is not None:  # until then, it is f that asks, for a derivative of its own
+        if self._end is not None:  # before that, f may ask for a derivative of its own
             slot.tensor = None
         return x
 
@@ -139,7 +141,7 @@ class Recomputer:
         if self._snapshot is None or self._snapshot.change():
             self._snapshot = Snapshot(self._roots, long_lived=True)
             self._snapshot.keep_torch_state(state[0].device)
-            self._snapshot.keep_sums()
+            self._snapshot.keep_parameters()
         # TorchScript rewrites itself as it runs, and then saves other tensors.
         if not (self._snapshot.lasting or self._snapshot.objects("TorchScript function")):
             try:

@@ -20,9 +20,11 @@ from .states import (
     ABSENT,
     CONTENTS,
     GENERATOR,
+    HISTORY,
     HOLDERS,
     KINDS,
     TENSOR,
+    TRAINABLE,
     Kind,
     Saved,
     identical,
@@ -53,6 +55,8 @@ class Snapshot:
         self._long_lived = long_lived
         self._reach = Reach(roots)
         self._kept: dict[int, Saved] = {}
+        self._histories: dict[int, Saved] = {}
+        self._parameters: list[Tensor] = []
         self._sums: list[Tensor] = []
         self._code: tuple = ()
         self.whole = self._reach.walk(_GLANCE, thorough=False)
@@ -121,10 +125,13 @@ class Snapshot:
         return id(x) in self._reach.seen
 
     def keep_contents(self, x: Tensor) -> None:
-        """Save the values of a tensor that may be about to change."""
+        """Save the values of a tensor that may be about to change, and what its gradient would flow to."""
         overlapping = x.layout != torch.strided or (0 in x.stride() and x.numel() > 1)
         if id(x) not in self._kept and not overlapping and TENSOR.read(x):
             self._kept[id(x)] = Saved(CONTENTS, [x], [CONTENTS.read(x)])
+            base = x if x._base is None else x._base
+            if id(base) not in self._histories:
+                self._histories[id(base)] = Saved(HISTORY, [base], [HISTORY.read(base)])
 
     def keep_generators(self, device: torch.device) -> None:
         """Save torch's global generators, for the CPU and for a device."""
@@ -159,32 +166,41 @@ class Snapshot:
                 return f"it changes {self._changed_name(saved.kind, x, state)} each time it is called"
         return None
 
-    def keep_sums(self) -> None:
-        """Save each parameter's sum, which shows a write through `.data` as its version does not."""
+    def keep_parameters(self) -> None:
+        """Save which tensors need gradients, and their sums, which show a write through `.data` as no version does."""
+        leaves = [x for x in self.objects("tensor") if x.is_leaf]
+        self._saved.append(Saved(TRAINABLE, leaves, list(map(TRAINABLE.read, leaves))))
+        self._parameters = [x for x in leaves if x.requires_grad]
         self._sums = self._parameter_sums()
 
     def _parameter_sums(self) -> list[Tensor]:
-        return [x.detach().sum() for x in self.objects("tensor") if x.requires_grad and x.is_leaf]
+        return [x.detach().sum() for x in self._parameters]
+
+    def lost_tensors(self) -> bool:
+        """Whether a tensor's version shows a write that `restore` cannot take back."""
+        changed = [x for saved in self._saved if saved.kind is TENSOR for x, _ in saved.changed()]
+        return any(id(x) not in self._kept or x.requires_grad for x in changed)
 
     def stale_tensors(self) -> bool:
-        """Whether a tensor has been written to, and cannot be restored."""
-        changed = [x for saved in self._saved if saved.kind is TENSOR for x, _ in saved.changed()]
-        if any(id(x) not in self._kept for x in changed):
-            return True
-        return not all(map(same_values, self._sums, self._parameter_sums()))
+        """The same, or else a parameter's sum does."""
+        return self.lost_tensors() or not all(map(same_values, self._sums, self._parameter_sums()))
 
     def restore(self) -> bool:
         """Write back all that has changed. Returns whether this wrote to the memory of a tensor or an array."""
         overwritten = False
         for saved in (*reversed(self._kept.values()), *self._saved):
-            unseen = saved.kind is CONTENTS and not saved.objects[0].is_cpu
-            for x, state in zip(saved.objects, saved.states, strict=True) if unseen else saved.changed():
+            on_device = saved.kind is CONTENTS and not saved.objects[0].is_cpu  # where they are not compared
+            changed = zip(saved.objects, saved.states, strict=True) if on_device else saved.changed()
+            for x, state in changed:
                 saved.kind.write(x, state)
                 overwritten |= saved.kind in (CONTENTS, KINDS["array"])
         return overwritten
 
     def undo(self) -> None:
         """Leave things as if the calls since the snapshot had not been made."""
+        for saved in self._histories.values():
+            for x, history in saved.changed():
+                HISTORY.write(x, history)
         self.restore()
         for memo in self._empty_memos:
             memo.cache_clear()

@@ -171,8 +171,25 @@ def _same_contents(now: tuple[Tensor, Tensor], before: tuple[Tensor, Tensor]) ->
     return not now[0].is_cpu or same_values(now[1], before[1])
 
 
+def _read_history(x: Tensor) -> tuple[Any, Tensor | None]:
+    """A tensor's place in autograd's graph, and a copy that leads there."""
+    with torch.enable_grad():
+        return x.grad_fn, None if x.grad_fn is None else x.clone()
+
+
+def _write_history(x: Tensor, saved: tuple[Any, Tensor | None]) -> None:
+    _, before = saved
+    with torch.enable_grad():
+        if before is None:
+            x.detach_()
+        else:
+            x.copy_(before)
+
+
 TENSOR = Kind(_read_tensor, lambda x, saved: None, operator.eq)
 CONTENTS = Kind(lambda x: (x.data, x.data.clone()), _write_contents, _same_contents)
+HISTORY = Kind(_read_history, _write_history, lambda now, before: now[0] is before[0])
+TRAINABLE = Kind(lambda x: x.is_leaf and x.requires_grad, Tensor.requires_grad_, operator.eq)
 GENERATOR = Kind(_read_generator, _write_generator, operator.eq)
 KINDS = {
     "mapping": Kind(_read_mapping, _write_mapping),

@@ -192,3 +192,35 @@ def test_a_result_that_is_stored_on_the_sde_does_not_keep_earlier_ones_alive():
         references.append(weakref.ref(sde.latest))
     gc.collect()
     assert [reference() is None for reference in references] == [True, True, False]
+
+
+@pytest.mark.parametrize("frozen", [(0, 1), (0,)])
+def test_layers_may_be_thawed_between_the_solve_and_its_backward_pass(frozen):
+    def gradient(solver):
+        torch.manual_seed(0)
+        net, y0 = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2)).double(), Y0.clone().requires_grad_()
+        for n, layer in enumerate(net):
+            layer.requires_grad_(n not in frozen)
+        y = solved(lambda t, y: net(y).tanh(), lambda t, y: 0.1, y0, solver=solver, backend="torch")
+        for n, layer in enumerate(net):
+            layer.requires_grad_(n in frozen)
+        y.sum().backward()
+        assert net[0].weight.requires_grad
+        return y0.grad
+
+    assert_same_gradient(gradient)
+
+
+def test_a_large_ring_buffer_that_the_drift_writes_to_keeps_its_gradient():
+    def gradient(solver):
+        y0, ring, calls = Y0.clone().requires_grad_(), torch.zeros(3000, 3, 2, dtype=torch.float64), []
+
+        def f(t, y):
+            delayed = ring[len(calls) % 7].clone()
+            ring[len(calls) % 7] = y.detach()
+            calls.append(0)
+            return -(y * delayed).sin()
+
+        return torch.autograd.grad(solved(f, lambda t, y: 0.1, y0, solver=solver).sum(), y0)[0]
+
+    assert_same_gradient(gradient)
