@@ -35,7 +35,7 @@ _MOST_KEYS, _MOST_FOR_A_KEY = 64, 4
 
 
 class Prepared:
-    """Raises `Unfusable` unless the solve is one launch. With `fixed`, the SDE's Python values are not looked at."""
+    """Raises `Unfusable` unless the solve is one launch. With `fixed`, the SDE's Python numbers are not looked at."""
 
     def __init__(self, problem: Problem, source: Source, tier: Tier, fixed: bool) -> None:
         request, grid = problem.request, problem.grid
@@ -46,19 +46,22 @@ class Prepared:
         segment = next(grid.segments(tier.most_events(grid.stretch, False), len(grid.times)), None)
         if segment is None or len(segment) < grid.events:
             raise Unfusable("it is not one launch")
-        self._guard = Guard(request.sde, (*ATTRIBUTES, *(request.names or {}).values()), values=not fixed)
+        self._guard = Guard(request.sde, (*ATTRIBUTES, *(request.names or {}).values()), numbers=not fixed)
         reached = self._guard.tensors(request.sde)
         if reached is None or not (fixed or self._guard.whole):
             raise Unfusable("it depends on more than a guard can see")
         self._constants = Constants(list(problem.recordings()[0].values()), reached, launcher.tensors)
         self._segment, self._source, self._context = segment, source, launcher.fused.context
         self._salt, self._size = time_bits(problem.start), problem.y0.shape[1:].numel()
+        self._differentiable = torch.is_grad_enabled()  # or else the recordings do not show what autograd follows
         self._kernel = launcher.kernel
         if launcher.tensors:  # which are the user's, with their graphs
             self._kernel = self._kernel._replace(shared=self._kernel.numbers, own=self._kernel.numbers)
 
     def inputs(self, sde: Any) -> list[Tensor] | None:
         """The kernel's tensors as they are now, or None if the SDE is not the one that was prepared."""
+        if torch.is_grad_enabled() and not self._differentiable:
+            return None
         reached = self._guard.tensors(sde)
         return None if reached is None else self._constants(reached)
 
@@ -90,26 +93,36 @@ def _times_key(ts: Any) -> Hashable | None:
     return None
 
 
+def _is_plain(request: Request) -> bool:
+    """Whether it takes fixed steps on one seed's noise, and returns only the states."""
+    if request.bm is not None or request.extra_solver_state is not None:
+        return False
+    if request.adaptive or request.options or request.progress:
+        return False
+    if request.logqp or request.extra or request.save or request.stop:
+        return False
+    return type(request.dt) in (float, int) and (request.seed is None or type(request.seed) is int)
+
+
+def _is_observed() -> bool:
+    """Whether a mode or a global hook would see, or alter, the operations of f and g."""
+    if torch._C._len_torch_function_stack() or torch._C._len_torch_dispatch_stack():
+        return True
+    return torch._C._is_any_autocast_enabled() or bool(nn.modules.module._has_any_global_hook())
+
+
 def _key(request: Request, fixed: bool) -> Hashable | None:
     """All that a prepared solve depends on, beside the SDE and the seed. None for a solve that is never prepared."""
-    y0, r = request.y0, request
-    if r.bm is not None or r.adaptive or r.logqp or r.extra or r.progress or r.options or r.save or r.stop:
+    y0 = request.y0
+    if not _is_plain(request) or not isinstance(y0, Tensor) or transformed(y0) or _is_observed():
         return None
-    if (
-        r.extra_solver_state is not None
-        or type(r.dt) not in (float, int)
-        or not (r.seed is None or type(r.seed) is int)
-    ):
+    if (times := _times_key(request.ts)) is None:
         return None
-    if not isinstance(y0, Tensor) or transformed(y0) or (times := _times_key(r.ts)) is None:
-        return None
-    observed = torch._C._len_torch_function_stack() or torch._C._len_torch_dispatch_stack()
-    if observed or torch._C._is_any_autocast_enabled() or nn.modules.module._has_any_global_hook():
-        return None
-    modes = () if fixed else (torch.is_grad_enabled(), y0.requires_grad)
-    modes += torch.is_inference_mode_enabled(), torch.get_default_dtype()  # type: ignore[assignment]
-    choices = r.method, r.backend, r.tier, r.on_nonfinite, r.antithetic, *(r.names or {}).items()
-    return type(r.sde), y0.shape, y0.dtype, y0.device, times, r.dt, choices, modes
+    gradients = None if fixed else (torch.is_grad_enabled(), y0.requires_grad)  # which decide whether to compile
+    modes = gradients, torch.is_inference_mode_enabled(), torch.get_default_dtype()
+    choices = request.method, request.backend, request.tier, request.on_nonfinite, request.antithetic
+    names = tuple((request.names or {}).items())
+    return type(request.sde), y0.shape, y0.dtype, y0.device, times, request.dt, choices, names, modes
 
 
 @dataclass
@@ -157,7 +170,9 @@ class Memory:
         if entry is None:
             return None
         entry.misses += 1
-        if entry.misses.bit_count() > 1 or (entry.misses == 1 and not self._fixed):
+        power_of_two = entry.misses.bit_count() == 1
+        may_be_the_only_call = entry.misses == 1 and not self._fixed
+        if may_be_the_only_call or not power_of_two:
             return None
 
         def keep(tier: Tier) -> None:

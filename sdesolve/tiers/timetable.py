@@ -20,7 +20,7 @@ from ..tracing.symbols import Unfusable
 from ..tracing.tape import Recording
 from ..tracing.timed.cases import Case, cases, without_hoisted
 from ..tracing.timed.split import split
-from ..tracing.trace import trace
+from ..tracing.trace import reads_values, trace
 from ..tracing.translate import laid_out
 from .fusion import Evaluation, Stored
 from .launcher import NO_TABLES, Launcher, Tables, fuse
@@ -53,11 +53,6 @@ class _Timed(NamedTuple):
     def course(self) -> np.ndarray:
         """The case of each event, or -1 if it has several."""
         return np.where((self.case == self.case[:, :1]).all(1), self.case[:, 0], -1)
-
-
-def _branches(recording: Recording) -> bool:
-    """Whether torch might take a branch on y that no recording shows, with side effects that later kernels miss."""
-    return any(not call.results for call in recording.tape.calls)
 
 
 class Timetable:
@@ -129,7 +124,7 @@ class Timetable:
                 chosen = {name: x.cases[n] for (name, x), n in zip(timed.items(), course, strict=True) if n >= 0}
                 kernels[course] = None if rare or len(chosen) < len(timed) else self._kernel(chosen)
             if (kernel := kernels[course]) is None:
-                if any(_branches(case.recording) for x in timed.values() for case in x.cases) or self._others_branch():
+                if self._branches_on_y(timed):
                     raise Unfusable("it branches both on t and on y; use torch.where for one of them")
                 yield Piece(start, stop, None, NO_TABLES)
                 continue
@@ -141,8 +136,11 @@ class Timetable:
             tensors = [tensor for tensor, _ in columns]
             yield Piece(start, stop, launcher, Tables(tensors, table(rows, torch.int64, self.problem.y0.device)))
 
-    def _others_branch(self) -> bool:
-        return any(_branches(x) for name, x in self.recordings.items() if name not in self._known)
+    def _branches_on_y(self, timed: Mapping[str, _Timed]) -> bool:
+        """Whether torch might take a branch that no recording shows, with side effects that later kernels miss."""
+        staying = [case.recording for function in timed.values() for case in function.cases]
+        staying += [recording for name, recording in self.recordings.items() if name not in timed]
+        return any(map(reads_values, staying))
 
     def _kernel(self, chosen: Mapping[str, Case]) -> tuple[Launcher, list[tuple[Tensor, np.ndarray]]]:
         """The kernel for one case of each function. For each of its tables: the tensor, and the row of each time."""

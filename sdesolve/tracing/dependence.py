@@ -13,6 +13,7 @@ from .graphs import graphs_of
 from .rules import RULES
 from .symbols import Unfusable
 from .tape import Recording, Tape, used_values
+from .trace import reads_values
 
 _RESHAPES = {"view", "view_as", "reshape", "reshape_as", "flatten", "unflatten", "squeeze", "unsqueeze"}
 _LEAVE_AUTOGRAD = {"numpy", "array", "tolist", "item", "detach", "data"}
@@ -73,7 +74,7 @@ def _from_graph(g: object) -> Dependence:
 
 def shown_dependence(name: str, recording: Recording, dtype: str | None, matrix: bool) -> Dependence:
     """What holds at every time and state, for the recording of "g" or "f_and_g". `dtype` is the graph's, if any."""
-    if recording.obstacles or any(not call.results for call in recording.tape.calls):
+    if recording.obstacles or reads_values(recording):
         return Dependence.UNKNOWN
     found = _flow(recording.tape)[0]
     if found != Dependence.SOME or dtype is None:

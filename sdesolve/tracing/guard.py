@@ -17,7 +17,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor, nn
 
-from .reach import ATOMS, Reach, compares, in_library, layout_of, lookups_of
+from .names import lookups_of
+from .reach import ATOMS, Reach, compares, in_library, layout_of
 
 _MOST_OBJECTS = 1000
 
@@ -29,6 +30,7 @@ _INERT_HOMES = {"math", "torch", "torch.autograd", "torch.autograd.grad_mode", "
 _INERT_HOMES |= {"torch._C._nn", "torch._C._linalg", "torch._C._special", "torch.functional", "torch.nn.functional"}
 _SETTINGS = "get_", "set_", "is_", "are_", "initial_"
 _LAYER_HOMES = "torch.nn.modules.", "sdesolve.equations.sde", "builtins", "abc"
+_NUMBERS = int, float, complex, np.int64, np.float32, np.float64
 _HOLDERS = types.MethodType, functools.partial, property, staticmethod, classmethod
 
 
@@ -53,7 +55,9 @@ def _read_instance(x: Any) -> list[Any]:
 
 def _attributes(x: Any) -> dict[str, Any]:
     found = vars(x)
-    return found | found["_modules"] | found["_parameters"] | found["_buffers"] if isinstance(x, nn.Module) else found
+    if isinstance(x, nn.Module):
+        return found | found["_modules"] | found["_parameters"] | found["_buffers"]
+    return found
 
 
 def _read_layer(x: nn.Module) -> list[Any]:
@@ -103,6 +107,18 @@ def _is_comparable(x: Any) -> bool:
     return not isinstance(x, np.ndarray | Tensor | types.FunctionType)
 
 
+def _unnamed_places(x: Any, reach: Reach) -> set[int]:
+    """Where an instance's parts are attributes that no code names, which may change freely. They follow the keys."""
+    if not layout_of(type(x)).by_name:
+        return set()
+    attributes = _attributes(x)
+    return {
+        place
+        for place, (key, value) in enumerate(attributes.items(), len(attributes))
+        if key not in reach.attributes and not (compares(x) and _is_comparable(value))
+    }
+
+
 def _is_library_code(x: Any) -> bool:
     if isinstance(x, types.FunctionType):
         return in_library(x.__globals__.get("__name__")) and not x.__closure__
@@ -112,13 +128,13 @@ def _is_library_code(x: Any) -> bool:
 
 
 class Guard:
-    """`names` are the attributes that the solver looks up. Without `values`, numbers and strings are not compared.
+    """`names` are the attributes that the solver looks up. Without `numbers`, ints and floats are not compared.
 
     The guard is `whole` if it covers all that the functions can depend on: they reach only plain containers, instances,
     layers and tensors, and call only those parts of libraries that have no state.
     """
 
-    def __init__(self, sde: Any, names: Collection[str], values: bool) -> None:
+    def __init__(self, sde: Any, names: Collection[str], numbers: bool) -> None:
         reach = Reach([sde], names)
         self.whole = reach.walk(_MOST_OBJECTS, thorough=False) and not reach.looks_up_unnamed
         self._stops: list[_Stop] = []
@@ -132,10 +148,11 @@ class Guard:
             if not first:
                 self._twins.append((places[id(x)], place))
             elif place < 4 * _MOST_OBJECTS and (read := self._reader(x, reach)):
-                objects += self._add_stop(place, x, read, reach, values)
+                objects += self._add_stop(place, x, read, reach, numbers)
             else:
                 self.whole = False
             self._tensors.append(first and isinstance(x, Tensor))
+        self._distinct = len(places)
 
     def _reader(self, x: Any, reach: Reach) -> Callable[[Any], list[Any]] | None:
         cls, layout = type(x), layout_of(type(x))
@@ -169,26 +186,27 @@ class Guard:
             return _read_layer if "_modules" in vars(x) else None
         return _read_instance if layout.by_name or cls is types.SimpleNamespace else None
 
-    def _add_stop(self, place: int, x: Any, read: Callable[[Any], list[Any]], reach: Reach, values: bool) -> list[Any]:
+    def _add_stop(self, place: int, x: Any, read: Callable[[Any], list[Any]], reach: Reach, numbers: bool) -> list[Any]:
         """Returns the objects that the route goes on to."""
         parts = read(x)
-        unnamed = set()  # the places, after all the keys, of the attributes that no code names: they may change freely
-        if read in (_read_instance, _read_layer) and layout_of(type(x)).by_name:
-            attributes = _attributes(x)
-            for n, (key, value) in enumerate(attributes.items(), len(attributes)):
-                if key not in reach.attributes and not (compares(x) and _is_comparable(value)):
-                    unnamed.add(n)
-        fixed, onward = [], []
+        unnamed = _unnamed_places(x, reach) if read in (_read_instance, _read_layer) else set()
+        keys = len(x) if read is _read_items else 0
+        fixed, onward = [False] * len(parts), [False] * len(parts)
         for n, part in enumerate(parts):
-            is_atom = type(part) in ATOMS
-            is_code = not is_atom and (isinstance(part, types.CodeType) or _is_library_code(part))
-            # A class's unnamed methods, and a layer's own tables, were not reached.
-            passed_over = read in (_read_class, _read_layer) and not is_atom and id(part) not in reach.seen
-            named = n not in unnamed and (not passed_over or (is_code and read is _read_layer))
-            if named and is_code and not isinstance(part, types.CodeType):
+            if n in unnamed:
+                continue
+            if type(part) in ATOMS:
+                fixed[n] = numbers or type(part) not in _NUMBERS or n < keys or read is _read_tensor
+            elif isinstance(part, types.CodeType):
+                fixed[n] = True
+            elif read is _read_class and id(part) not in reach.seen:  # a method that no code names
+                continue
+            elif _is_library_code(part):
+                fixed[n] = True
                 self.whole &= _is_inert(part)
-            fixed.append(named and (is_code or (is_atom and (values or read is _read_tensor))))
-            onward.append(named and not is_atom and not is_code)
+            elif read is not _read_layer or id(part) in reach.seen:  # and so not one of a layer's own tables
+                fixed[n] = isinstance(part, type)  # code may tell two classes apart that hold the same
+                onward[n] = True
         self._stops.append(_Stop(place, read, list(map(type, parts)), fixed, list(compress(parts, fixed)), onward))
         return list(compress(parts, onward))
 
@@ -206,4 +224,6 @@ class Guard:
         for first, second in self._twins:
             if objects[first] is not objects[second]:
                 return None
+        if len({*map(id, objects)}) != self._distinct:  # two objects have become one, which `is` can tell
+            return None
         return [*compress(objects, self._tensors)]

@@ -11,7 +11,6 @@ import array
 import builtins
 import collections
 import datetime
-import dis
 import functools
 import gc
 import hashlib
@@ -32,6 +31,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor, nn
+
+from .names import ANY_ATTRIBUTE, ANY_LAYER, ANY_VARIABLE, MODULE_TABLES, lookups_of
 
 MAX_OBJECTS = 200_000
 """Functions that reach more objects than this, numbers and strings apart, are not looked into."""
@@ -54,25 +55,7 @@ _PASSIVE_BASES = {"builtins", "abc", "typing", "torch.nn.modules.module", "sdeso
 """Modules whose classes do not touch the attributes that a subclass adds."""
 
 _MODULE_FIELDS = frozenset(vars(nn.Module()))
-_MODULE_TABLES = "_modules", "_parameters", "_buffers"
 _MODULE_HOOKS = "_forward_hooks", "_forward_pre_hooks"
-
-_UNNAMED_LOOKUPS = frozenset(
-    {
-        "getattr",
-        "setattr",
-        "vars",
-        "__dict__",
-        "attrgetter",
-        "methodcaller",
-        "functional_call",
-        "train",
-        "eval",
-        *_MODULE_TABLES,
-    }
-    | {prefix + name for prefix in ("", "named_") for name in ("children", "modules", "parameters", "buffers")}
-)
-"""Code that uses one of these may reach any attribute."""
 
 _OUTSIDE_WORLD = {
     id(source): source
@@ -131,34 +114,10 @@ class Names(NamedTuple):
     names: Collection[str]
 
 
-class _Lookups(NamedTuple):
-    variables: frozenset[str]
-    attributes: frozenset[str]
-    imports: frozenset[str]
-
-
 @functools.cache
 def in_library(module: object) -> bool:
     """Whether a module, given by name, is a library's. Some compiled classes have no such name."""
     return not isinstance(module, str | None) or (module or "").partition(".")[0] in _LIBRARIES
-
-
-@functools.lru_cache(4096)
-def lookups_of(code: types.CodeType) -> _Lookups:
-    """The names that some code may look up. A string may name anything."""
-    strings = {x for x in code.co_consts if isinstance(x, str) and x.isidentifier()}
-    variables, attributes, imports = set(strings), set(strings), set()
-    for instruction in dis.get_instructions(code):
-        if instruction.opname == "IMPORT_NAME":
-            imports |= {instruction.argval, instruction.argval.partition(".")[0]}
-        elif instruction.opcode in dis.hasname:
-            (variables if instruction.opname.endswith(("GLOBAL", "NAME")) else attributes).add(instruction.argval)
-    for nested in (lookups_of(x) for x in code.co_consts if isinstance(x, types.CodeType)):
-        variables |= nested.variables
-        attributes |= nested.attributes
-        imports |= nested.imports
-    attributes |= _UNNAMED_LOOKUPS & variables & vars(builtins).keys()
-    return _Lookups(frozenset(variables), frozenset(attributes), frozenset(imports))
 
 
 class _Layout(NamedTuple):
@@ -177,6 +136,8 @@ def layout_of(cls: type) -> _Layout:
     if kind == "object":
         if isinstance(getattr(cls, "__next__", None), types.WrapperDescriptorType):
             kind = "iterator"
+        elif str(cls.__module__).startswith("numba.") and hasattr(cls, "get_compile_result"):
+            kind = "compiled extension"  # a jitted function, which has a random generator of its own
         elif str(cls.__module__).startswith(_MACHINERY) and not issubclass(cls, nn.Module):
             kind = "machinery"
     users = tuple(base for base in cls.__mro__ if not in_library(base.__module__))
@@ -203,17 +164,19 @@ def _contents(x: Any) -> Iterable[Any]:
     if layout.kind in ("builtin", "class", "module"):
         return getattr(x, "__qualname__", x.__name__), getattr(x, "__module__", None), getattr(x, "__self__", None)
     if isinstance(x, nn.Module):
-        tables = [vars(x).get(name) or {} for name in (*_MODULE_TABLES, *_MODULE_HOOKS)]
+        tables = [vars(x).get(name) or {} for name in (*MODULE_TABLES, *_MODULE_HOOKS)]
         return [part for table in (vars(x), *tables) for item in table.items() for part in item]
     if layout.kind == "mapping":
         return *x, *x.values()
     if layout.kind in ("sequence", "tuple", "set"):
         return x
+    if layout.kind == "array" and x.dtype == object:
+        return x.ravel().tolist()
     if layout.kind == "array":
-        return (
-            x.ravel().tolist() if x.dtype == object else (str((x.dtype, x.shape)), hashlib.sha1(x.tobytes()).digest())
-        )
-    if layout.kind in ("tensor", "machinery") or (layout.by_name and not layout.slots and not compares(x)):
+        return str((x.dtype, x.shape)), hashlib.sha1(x.tobytes()).digest()
+    if layout.kind == "tensor":
+        return x.shape, x.dtype, x.device
+    if layout.kind == "machinery" or (layout.by_name and not layout.slots and not compares(x)):
         return ()
     return gc.get_referents(x) or [repr(x)]  # such as a Decimal
 
@@ -231,6 +194,7 @@ class Reach:
         self._long: list[Any] = []
         self.attributes = {"forward", "backward", *names}
         self._scopes: list[Mapping[str, Any]] = []
+        self._tables: list[Mapping[str, Any]] = []  # the scopes of layers' parts that have not been followed whole
         self._classes: set[type] = set()
         self._searched = 0, 0  # how many scopes, for how many attributes
         self._thorough = False
@@ -239,7 +203,7 @@ class Reach:
 
     @property
     def looks_up_unnamed(self) -> bool:
-        return not self.attributes.isdisjoint(_UNNAMED_LOOKUPS)
+        return not (self.attributes.isdisjoint(ANY_ATTRIBUTE) and self.attributes.isdisjoint(ANY_LAYER))
 
     def leave_out_unnamed(self) -> None:
         """After the walk: of the attributes of users' instances, file only those that some code names."""
@@ -274,7 +238,7 @@ class Reach:
 
         scopes = [*self._scopes, *(names.scope for names in self.found["names"])]
         names = self.attributes.union(*(names.names for names in self.found["names"]))
-        everything = self.looks_up_unnamed
+        everything = not self.attributes.isdisjoint(ANY_ATTRIBUTE)
         named = [[(k, *marks([x[k]])) for k in sorted(x.keys() if everything else x.keys() & names)] for x in scopes]
         objects = [x for x in self.seen.values() if x is not None]
         return [named, [(type(x).__qualname__, marks(_contents(x))) for x in objects]]
@@ -283,7 +247,10 @@ class Reach:
         """Queue what the code met so far may look up in the scopes met so far. Returns whether there is any."""
         names = self.attributes
         scopes, known = self._searched
-        everything = self.looks_up_unnamed
+        everything = not names.isdisjoint(ANY_ATTRIBUTE)
+        if not names.isdisjoint(ANY_LAYER):
+            self._pending += [x for table in self._tables for x in table.values() if x is not None]
+            self._tables = []
         for scope in self._scopes[scopes if known == len(names) else 0 :]:
             if everything and "__spec__" not in scope:
                 values = [value for name, value in scope.items() if name != "__init__"]
@@ -355,12 +322,13 @@ class Reach:
     def _visit_layer(self, x: nn.Module, layout: _Layout) -> list[Any]:
         """A module has a dozen dictionaries, of which few matter. This is most of a walk's time."""
         attributes = vars(x)
-        tables = [attributes[name] for name in _MODULE_TABLES if name in attributes]
+        tables = [attributes[name] for name in MODULE_TABLES if name in attributes]
         hooks = [attributes[name] for name in _MODULE_HOOKS if name in attributes]
         self.found["mapping"] += [attributes, *tables, *hooks]
         parts = [hook for table in hooks if table for hook in table.values()]
         if layout.by_name:
             self._scopes += [attributes, *tables]
+            self._tables += tables
             return parts
         parts += [attributes[name] for name in attributes.keys() - _MODULE_FIELDS]
         return parts + [part for table in tables for part in table.values()]
@@ -378,8 +346,9 @@ class Reach:
     def _visit_called_class(self, cls: type) -> list[Any]:
         """A class that is held as a value may be called."""
         users = layout_of(cls).users
+        for_super = issubclass(cls, nn.Module) and cls in self._classes  # as in super(Layer, self).forward
         parts = [method for base in users if base not in self._classes for method in self._visit_class(base)]
-        if not issubclass(cls, nn.Module):  # which its methods name, for super(Class, self)
+        if not for_super:
             parts += [vars(base).get(name) for base in users for name in ("__init__", "__post_init__")]
         return parts
 
@@ -395,8 +364,11 @@ class Reach:
         lookups = lookups_of(function.__code__)
         self.attributes |= lookups.attributes
         self.found["function"].append(function)
-        self.found["names"].append(Names(scope, lookups.variables))
-        parts = [scope[name] if name in scope else vars(builtins).get(name) for name in lookups.variables]
+        variables = lookups.variables
+        if not variables.isdisjoint(ANY_VARIABLE):
+            variables |= {name for name in scope if not name.startswith("__")}
+        self.found["names"].append(Names(scope, variables))
+        parts = [scope[name] if name in scope else vars(builtins).get(name) for name in variables]
         parts += [sys.modules.get(name) for name in lookups.imports]
         cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
         parts += [cell for name, cell in cells if name != "__class__"]  # which only super() uses

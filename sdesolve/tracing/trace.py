@@ -73,6 +73,11 @@ def moved(y: Tensor) -> Tensor:
     return torch.where(y == 0, shift, y.detach() * (1 - shift))
 
 
+def reads_values(recording: Recording) -> bool:
+    """Whether its Python code sees values of t or y, and so may do something else at others."""
+    return any(not call.results for call in recording.tape.calls)
+
+
 def _difference(first: Recording, second: Recording) -> str | None:
     """Why two recordings, at different arguments, are not of one function of those arguments."""
     memory = [[(x.data_ptr(), x.shape) for x in recording.outside] for recording in (first, second)]
@@ -81,12 +86,18 @@ def _difference(first: Recording, second: Recording) -> str | None:
             "it makes a tensor out of the tracer's sight, as Variable, torch.Tensor, as_subclass and NumPy do; "
             "use the tensor itself, or torch.tensor"
         )
-    same_constants = repr(first.numbers) == repr(second.numbers) and all(
-        map(same_values, first.tensors, second.tensors)
-    )
-    if first.tape is not second.tape or not same_constants:
-        return "two calls did different things"
-    return None
+    same_numbers = repr(first.numbers) == repr(second.numbers)
+    if first.tape is second.tape and same_numbers and all(map(same_values, first.tensors, second.tensors)):
+        return None
+    return "two calls did different things"
+
+
+def _is_confirmed(recording: Recording, snapshot: Snapshot) -> bool:
+    """Whether an earlier second recording speaks for this one."""
+    if recording.tape not in _confirmed or not all(map(snapshot.holds, recording.outside)):
+        return False
+    # A memo that is keyed by a value of t makes its tensor in one call only, and would keep what `follow` hands it.
+    return not (snapshot.objects("memo") and reads_values(recording))
 
 
 def trace(
@@ -104,14 +115,14 @@ def trace(
     recording = trial(function, arguments, snapshot, locate)
     if snapshot.opaque:
         recording.obstacles.append(snapshot.opaque)
-    if recording.obstacles or (recording.tape in _confirmed and all(map(snapshot.holds, recording.outside))):
+    if recording.obstacles or _is_confirmed(recording, snapshot):
         return recording
     if torch._C._are_functorch_transforms_active():  # values cannot be compared, and nothing is fused
         return recording
     if not snapshot.whole:
         snapshot.complete()
     _, y, *rest = arguments
-    if any(not call.results for call in recording.tape.calls):  # its Python code sees values, and may follow them
+    if reads_values(recording):
         elsewhere = [x.clone() for x in arguments]
     else:
         elsewhere = [later(), moved(y), *(x.clone() for x in rest)]

@@ -12,6 +12,7 @@ import threading
 import time
 import types
 
+import numba
 import numpy as np
 import pytest
 import torch
@@ -138,6 +139,7 @@ def class_counter():
 def global_counter():
     module = types.ModuleType("users_module")
     exec("n = 0\ndef tick():\n    global n\n    n += 1\n    return n", vars(module))
+    exec("def call(name):\n    return globals()[name]()", vars(module))
     return module
 
 
@@ -273,6 +275,7 @@ IMPURITIES = {
     "getattr": counting(Counter, lambda s: getattr(s, "".join("tick"))),
     "class attribute": counting(class_counter, lambda s: s.tick()),
     "global": counting(global_counter, lambda s: s.tick()),
+    "global by its name": counting(global_counter, lambda s: s.call("TICK".lower())),
     "default argument": counting(default_argument, lambda s: s()),
     "function attribute": counting(function_attribute, lambda s: s()),
     "thread local": counting(threading.local, lambda s: setattr(s, "n", getattr(s, "n", 0) + 1) or s.n),
@@ -467,3 +470,72 @@ def test_solves_in_several_threads_do_not_rewind_each_others_seeds():
     for thread in threads:
         thread.join()
     assert len(set(results)) == 160
+
+
+@pytest.mark.parametrize("solver", [sdeint, sdesolve.sdeint_adjoint])
+@pytest.mark.parametrize("start", [lambda rate: torch.zeros(2, dtype=rate.dtype), lambda rate: rate * torch.ones(2)])
+@pytest.mark.parametrize("part", [..., 1])
+def test_a_penalty_that_the_drift_adds_up_in_place_has_the_value_and_gradient_of_plain_stepping(solver, start, part):
+    results = []
+    for solve in (stepped, functools.partial(solved, solver=solver)):
+        rate = torch.tensor(0.7, dtype=torch.float64, requires_grad=True)
+        penalty = start(rate)
+
+        def f(t, y, rate=rate, penalty=penalty):
+            penalty[part] += (rate * y).square().sum()
+            return -rate * y
+
+        y = solve(f, lambda t, y: 0.1, torch.ones(3, 2, dtype=torch.float64))
+        results.append((*torch.autograd.grad(y.sum() + penalty.sum(), rate), penalty.detach()))
+    for found, expected in zip(*results, strict=True):
+        assert_close(found, expected, 2000)
+
+
+def test_a_jitted_function_may_draw_from_its_own_generator():
+    jump = numba.njit(lambda: 1.0 * (np.random.random() < 1e-9))
+    sde = SDE(lambda t, y: jump() - y, decay)
+    assert "compiled extension" in sdesolve.explain(sde, torch.ones(3, 2), [0, 1]).reason
+
+
+@pytest.mark.parametrize(
+    "rate",
+    [
+        lambda self: self.table["time"] * self.table["input"],
+        lambda self: 1.0 if self.mode == "train" else 2.0,
+        lambda self: getattr(self, "rate", 1.0),
+        lambda self: torch.ones(2, device=next(self.parameters()).device),
+    ],
+)
+def test_strings_and_named_lookups_do_not_reach_the_rest_of_a_model(rate):
+    class Model(sdesolve.SDEIto):
+        def __init__(self):
+            super().__init__("diagonal")
+            self.net, self.batches = nn.Linear(2, 2), itertools.count()
+            self.table, self.mode = {"time": 1.0, "input": 1.0}, "train"
+
+        def f(self, t, y):
+            return -y * rate(self)
+
+        g = f
+
+        def fit(self):
+            return time.time()
+
+    assert sdesolve.explain(Model(), torch.ones(3, 2), [0, 1], method="euler").tier == "trajectory"
+
+
+@pytest.mark.parametrize(
+    "find",
+    [
+        lambda model: next(model.children()),
+        lambda model, name="net": model.get_submodule(name),
+        lambda model, name="et": getattr(model, "n" + name),
+    ],
+)
+def test_a_layer_that_is_found_without_its_name_is_watched(find):
+    def make():
+        model = Holder(decay)
+        model.net = Holder(in_a_closure(decay))
+        return lambda t, y: find(model)(t, y)
+
+    assert_as_plain_stepping(make)

@@ -1,5 +1,6 @@
 """What depends on t alone is evaluated ahead, and the rest fuses."""
 
+import functools
 import math
 
 import numpy as np
@@ -200,3 +201,21 @@ def test_a_float64_time_is_rounded_in_a_table_where_torch_rounds_it():
 
     sde = SDE(f, lambda t, y: 0.1)
     assert_like_torch(sde, torch.rand(4, 3), np.array([0, 1.0]), [layer.weight], tier="trajectory", dt=0.1)
+
+
+def test_a_context_of_another_length_is_not_read_at_the_old_indices():
+    for length in (5, 9):
+        context = torch.arange(length, dtype=F64)
+        sde = SDE(lambda t, y, context=context: context[int(float(t) * (len(context) - 1))] - y, lambda t, y: 0.1)
+        assert_like_torch(sde, torch.rand(2, 1, dtype=F64), TS, tier="trajectory")
+
+
+def test_a_memo_of_tensors_by_time_is_left_with_the_right_ones():
+    @functools.cache
+    def level(t):
+        return torch.tensor(math.sin(t), dtype=F64)
+
+    sde, y0 = SDE(lambda t, y: level(float(t)) - y, lambda t, y: 0.1), torch.ones(2, 1, dtype=F64)
+    for ts in ([0, 1], [0, 1], [2, 3]):
+        sdeint(sde, y0, ts, dt=1 / 64, method="euler")
+    assert level(2.5).item() == math.sin(2.5)

@@ -138,8 +138,9 @@ def follow(
     operations = recording.operations
     other_reads = [x.result for k, x in enumerate(operations) if k not in answers and not results(x.result)]
     passed = [[x for x in arguments(operation) if not isinstance(x, Tensor)] for operation in operations]
+    shapes = [x.shape for operation in operations for x in results(operation.result)]
     try:
-        seen = pickle.dumps((answers, other_reads, passed, snapshot.fingerprint()))
+        seen = pickle.dumps((answers, other_reads, passed, shapes, snapshot.fingerprint()))
     except (pickle.PicklingError, TypeError, AttributeError):
         return _follow(function, recording, snapshot, answers)
     key = recording.tape, tuple([operation.func for operation in operations]), hashlib.blake2b(seen).digest()
