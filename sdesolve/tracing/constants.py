@@ -13,6 +13,7 @@ from .record import written_to
 from .symbols import Unfusable
 from .tape import Operation, Recording
 from .timed.columns import arguments, call_with, leaves
+from .wrappers import is_wrapped
 
 _LARGEST_INDEX = 1 << 12
 """A tensor of integers may have shaped the kernel, so its values are compared. A larger one would take too long."""
@@ -30,7 +31,7 @@ class _Step(NamedTuple):
 
 def _outcome(result: Any) -> list[Any]:
     """What a function's Python code may have seen of a result."""
-    return [x.shape if isinstance(x, Tensor) else x for x in leaves(result)]
+    return [(x.shape, x.dtype) if isinstance(x, Tensor) else x for x in leaves(result)]
 
 
 def _without_tensors(x: Any) -> Any:
@@ -58,25 +59,29 @@ class Constants:
         if any(id(x) not in numbers for x in wanted):
             raise Unfusable("it writes to a tensor that it has used")
         self._wanted = [numbers[id(x)] for x in wanted]
-        whole = [n for n, x in enumerate(tensors) if not x.is_floating_point()]
-        if any(tensors[n].numel() > _LARGEST_INDEX or not tensors[n].is_cpu for n in whole):
+        integers = [n for n, x in enumerate(tensors) if not x.is_floating_point()]
+        if any(tensors[n].numel() > _LARGEST_INDEX or not tensors[n].is_cpu for n in integers):
             raise Unfusable("it has indices that are slow to compare")
-        self._indices = [(n, tensors[n].clone()) for n in whole]
+        self._indices = [(n, tensors[n].clone()) for n in integers]
 
     @staticmethod
     def _step(operation: Operation, numbers: dict[int, int]) -> _Step:
         values, sources = arguments(operation), []
-        outcome = _outcome(operation.result)
-        literals = [x for x in (*values, *outcome) if not isinstance(x, Tensor | slice | type(...))]
+        literals = [x for x in (*values, *leaves(operation.result)) if not isinstance(x, Tensor | slice | type(...))]
         bounds = [bound for x in values if isinstance(x, slice) for bound in (x.start, x.stop, x.step)]
         if written_to(operation) is not None or any(type(x) not in ATOMS for x in (*literals, *bounds)):
             raise Unfusable("it writes to a constant, or mixes one with other objects")
         for place, x in enumerate(values):
-            if isinstance(x, Tensor):
-                sources += [(place, numbers[id(x)])] if id(x) in numbers else []
-                # Any other is traced, and lends only its dtype and device, as y does in `y.new_ones(3)`.
-                values[place] = None if id(x) in numbers else torch.empty(0, dtype=x.dtype, device=x.device)
-        shape = Operation(
+            if not isinstance(x, Tensor):
+                continue
+            if id(x) in numbers:
+                sources.append((place, numbers[id(x)]))
+                values[place] = None
+            elif is_wrapped(x):
+                raise Unfusable("it applies torch.func to a constant")
+            else:  # it is traced, and lends only its dtype and device, as y does in `y.new_ones(3)`
+                values[place] = torch.empty(0, dtype=x.dtype, device=x.device)
+        bare = Operation(
             operation.func,
             _without_tensors(operation.args),
             {key: _without_tensors(x) for key, x in operation.kwargs.items()},
@@ -84,7 +89,7 @@ class Constants:
             None,
         )
         differentiated = any(isinstance(x, Tensor) and x.requires_grad for x in leaves(operation.result))
-        return _Step(shape, values, sources, differentiated, outcome)
+        return _Step(bare, values, sources, differentiated, _outcome(operation.result))
 
     def __call__(self, reached: Sequence[Tensor]) -> list[Tensor] | None:
         """The tensors wanted, or None if the functions would have seen something else on the way."""
@@ -94,11 +99,11 @@ class Constants:
             values = values.copy()
             for place, number in sources:
                 values[place] = tensors[number]
-            if grad and not differentiated:
-                with torch.no_grad():
-                    result = call_with(operation, values)
-            else:
+            if grad == differentiated:
                 result = call_with(operation, values)
+            else:
+                with torch.set_grad_enabled(differentiated):
+                    result = call_with(operation, values)
             if _outcome(result) != outcome:
                 return None
             tensors += [x for x in leaves(result) if isinstance(x, Tensor)]

@@ -204,3 +204,62 @@ def test_compile_takes_whatever_sdeint_takes(options):
     solve = sdesolve.compile(sde, Y0, [0, 0.3], dt=0.01, **options)
     for y0 in (Y0, Y0[:2]):
         torch.testing.assert_close(solve(y0, seed=2), sdeint(sde, y0, [0, 0.3], dt=0.01, seed=2, **options))
+
+
+def test_compile_keeps_its_gradients_after_it_has_prepared_again_under_no_grad():
+    sde = Model()
+    solve = sdesolve.compile(sde, Y0, [0, 0.3], **OPTIONS)
+    sde.context = sde.context[0]
+    with torch.no_grad():
+        solve(Y0), solve(Y0)
+    assert_as_in_torch(lambda: solve(Y0, seed=1), sde)
+
+
+def test_compile_finds_tensors_by_their_keys_and_follows_the_training_mode():
+    sde, dropout = Model(), nn.Dropout().eval()
+    sde.table = {0: torch.tensor(1.0, dtype=F64), 1: torch.tensor(2.0, dtype=F64)}
+    sde.f = lambda t, y: sde.table[0] - sde.table[1] * dropout(y)
+    solve = sdesolve.compile(sde, Y0, [0, 0.3], **OPTIONS)
+    before = solve(Y0, seed=1)
+    sde.table = dict(reversed(sde.table.items()))
+    assert torch.equal(solve(Y0, seed=1), before)
+    dropout.train()
+    assert not torch.equal(solve(Y0, seed=1), before)
+
+
+@pytest.mark.parametrize("marker", [lambda: type("Mode", (), {}), type("Mode", (), {})], ids=["class", "instance"])
+def test_a_marker_that_is_told_by_its_identity_is_not_stale(marker):
+    rising = marker()
+    config = types.SimpleNamespace(mode=marker())
+    sde = SDE(lambda t, y: y if config.mode is rising else -y, lambda t, y: 0)
+    for _ in range(3):
+        assert (sdeint(sde, Y0, [0, 1], **OPTIONS)[1] < Y0).all()
+    config.mode = rising
+    assert (sdeint(sde, Y0, [0, 1], **OPTIONS)[1] > Y0).all()
+
+
+def test_a_layer_that_is_built_in_the_drift_sees_a_changed_global(monkeypatch):
+    class Gain(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.gain = GAIN
+
+        def forward(self, y):
+            return self.gain * y
+
+    sde = SDE(lambda t, y: -Gain()(y), lambda t, y: 0)
+    for gain in (1.0, 1.0, 1.0, 2.0):
+        monkeypatch.setitem(globals(), "GAIN", gain)
+        assert_close(sdeint(sde, Y0, [0, 1], **OPTIONS)[1], Y0 * (1 - gain / 64) ** 64)
+
+
+def test_a_drift_may_differentiate_its_parameters_in_a_repeated_solve_under_no_grad():
+    centre = torch.ones(2, dtype=F64, requires_grad=True)
+
+    def f(t, y):
+        with torch.enable_grad():
+            return torch.autograd.grad(centre.square().sum(), centre)[0] - y
+
+    with torch.no_grad():
+        runs = [sdeint(SDE(f, lambda t, y: 0), Y0, [0, 1], **OPTIONS) for _ in range(3)]
+    assert torch.equal(runs[0], runs[2])
