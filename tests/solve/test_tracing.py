@@ -289,7 +289,7 @@ UNFUSABLE = [
     (lambda t, y: torch.func.grad(lambda x: x.sum().sin())(y), "couples"),
     (lambda t, y: y if (y > 0).any() else -y, "branches"),
     (lambda t, y: y * len(y[y > 0]), "counts"),
-    (lambda t, y: y * y[y > 0].sum(), "mask"),
+    (lambda t, y: y * y[y > 0].mean(), "mask"),
     (lambda t, y: y * (y.long() & 1), "bitwise"),
     (half_the_batch, "couples"),
     (nn.Sequential(nn.BatchNorm1d(9)), "in place"),
