@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .operations import written_to
 from .reach import ATOMS
-from .record import written_to
 from .symbols import Unfusable
 from .tape import Operation, Recording
 from .timed.columns import arguments, call_with, leaves

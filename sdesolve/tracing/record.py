@@ -20,14 +20,13 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from . import wrappers
+from .operations import METADATA, SILENT_WRITERS, describe, may_draw, storage_of
 from .purity import Snapshot
 from .reach import ATOMS, in_library
 from .rules import RULES
 from .states import MAX_BYTES
 from .tape import UNTAPED, Call, Operation, Recording, Ref, interned_tape
 
-METADATA = {"shape", "size", "dim", "ndim", "ndimension", "numel", "nelement", "len", "dtype", "device", "layout"}
-METADATA |= {"is_floating_point", "is_complex", "is_cuda", "is_cpu", "is_nested", "is_sparse", "is_tensor", "is_meta"}
 _SIZES = {"shape", "size", "numel", "nelement", "len"}
 _ENTRIES = {"enter_vmap", "enter_grad", "requires_grad"}
 _FACTORIES = {"new_zeros", "new_ones", "new_full", "new_empty", "new_tensor", "array_wrap"}
@@ -35,42 +34,6 @@ _INDEXING = {"getitem": (1,), "setitem": (1,), "index_select": (2, "index")}
 _SEQUENCES, _FLOATS, _INTEGERS = (tuple, list), (float, np.floating), (int, np.integer)
 _INDEX_ARRAYS = Tensor, np.ndarray, list, range, bool
 _LITERALS = *ATOMS, np.integer, np.floating, np.dtype, type(...), torch.layout, torch.memory_format
-
-_SILENT_WRITERS = {"batch_norm", "instance_norm", "numpy", "array"}
-"""Operations that write to their arguments, or let NumPy do so, though their names do not say it."""
-
-
-@functools.cache
-def describe(func: Any) -> tuple[str, bool]:
-    """An operation's name among the rules, and whether it writes to its first argument."""
-    name = getattr(func, "__name__", repr(func))
-    if name == "__get__":
-        return func.__self__.__name__, False
-    if name == "__set__":
-        return f"{func.__self__.__name__}=", True
-    if name == "__float__":  # not the method float()
-        return "item", False
-    if func is Tensor.where:  # whose arguments are in another order than torch.where's
-        return "if", False
-    writes = name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
-    if name in ("__iand__", "__ior__", "__ixor__", "__ipow__", "__idiv__", "__imod__", "__ilshift__", "__irshift__"):
-        name, writes = name[3:], True
-    return name.strip("_").removeprefix("special_").removeprefix("linalg_"), writes
-
-
-def written_to(operation: Operation) -> Tensor | None:
-    """The tensor that an operation wrote to, if any."""
-    writes = describe(operation.func)[1] or operation.kwargs.get("inplace", False)
-    return operation.args[0] if writes and operation.args and isinstance(operation.args[0], Tensor) else None
-
-
-@functools.cache
-def _may_draw(name: str) -> bool:
-    """Whether an operation may use a random generator: torch says that it does, or does not know it."""
-    packet = getattr(torch.ops.aten, name, None) if name.isidentifier() else None
-    if not isinstance(packet, torch._ops.OpOverloadPacket):
-        return name not in RULES or "dropout" in name
-    return any(torch.Tag.nondeterministic_seeded in getattr(packet, overload).tags for overload in packet.overloads())
 
 
 @functools.cache
@@ -81,11 +44,6 @@ def _value(number: int) -> Ref:
 @functools.cache
 def _number(number: int) -> Ref:
     return Ref("number", number)
-
-
-def storage_of(x: Tensor) -> int:
-    x = wrappers.innermost(x)
-    return x.untyped_storage().data_ptr() if x.layout == torch.strided else id(x)
 
 
 def _layout(x: Tensor) -> tuple[tuple[int, ...], int]:
@@ -278,9 +236,9 @@ class Recorder(TorchFunctionMode):
         return following
 
     def _prepare_side_effects(self, name: str, args: tuple, kwargs: dict[str, Any]) -> None:
-        if _may_draw(name):
+        if may_draw(name):
             self.snapshot.keep_generators(self.arguments[0].device)
-        if name in _SILENT_WRITERS:
+        if name in SILENT_WRITERS:
             for x in (*args, *kwargs.values()):
                 if id(x) not in self._values and isinstance(x, Tensor) and x.nbytes <= MAX_BYTES:
                     self.snapshot.keep_contents(x)
@@ -364,7 +322,7 @@ class Recorder(TorchFunctionMode):
             return self._untaped(func, args, kwargs, args[0])
         inputs = args[1:] if name in _FACTORIES else args[:1] if name in ("to", "type_as") else args
         traced = self._scan((*inputs, *kwargs.values()) if kwargs else inputs)
-        if kwargs or _may_draw(name) or name in _SILENT_WRITERS:
+        if kwargs or may_draw(name) or name in SILENT_WRITERS:
             self._prepare_side_effects(name, args, kwargs)
         writes = writes or kwargs.get("inplace", False)
         target: Any = args[0] if args else next(iter(kwargs.values()), None)

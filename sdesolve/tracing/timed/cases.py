@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..operations import storage_of, written_to
 from ..purity import Snapshot
-from ..record import storage_of, written_to
 from ..symbols import Unfusable
 from ..tape import UNTAPED, Operation, Recording, Ref
 from ..trace import Function

@@ -17,8 +17,9 @@ import numpy as np
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from ..operations import METADATA, describe
 from ..purity import Snapshot
-from ..record import METADATA, Recorder, describe
+from ..record import Recorder
 from ..symbols import Unfusable
 from ..tape import Recording
 from ..trace import Function
