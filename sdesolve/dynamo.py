@@ -47,9 +47,7 @@ _SEED_RANGE = 1 << 64
 
 @torch.compiler.assume_constant_result
 def needs_one_graph() -> bool:
-    """Whether a graph break would be an error. An exported graph is left out: it could not carry the solve."""
-    if torch.compiler.is_exporting():
-        return False
+    """Whether a graph break would be an error."""
     translator = InstructionTranslator.current_tx()
     return translator.one_graph or translator.error_on_graph_break
 
@@ -157,6 +155,8 @@ def _emit(context: ComptimeContext) -> None:
     variables = tx.symbolic_locals
     if torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0:
         refuse("it is under torch.func or forward-mode autograd")
+    if torch.compiler.is_exporting():
+        raise Unsupported("torch.export cannot hold a solve, which lives in this process.")
     operands = _Operands(tx)
     settings = tree_map_only(fx.Proxy, operands.add, variables["settings"].as_proxy())
     functions = {}
@@ -231,6 +231,7 @@ def _trace(tx: Any, name: str, function: Any, arguments: list[Any]) -> tuple[Cal
 
     It is traced with gradients on, since a scheme may differentiate it though the caller does not.
     """
+    draws = len(tx.output.random_calls)
     with dynamo_enable_grad(tx), _Lookups():
         with discard_graph_changes(tx):
             nodes = [tx.output.create_proxy("call_function", _differentiable, (x.as_proxy(),), {}) for x in arguments]
@@ -242,6 +243,7 @@ def _trace(tx: Any, name: str, function: Any, arguments: list[Any]) -> tuple[Cal
                 examples,
                 {},
                 f"the SDE's {name}",
+                source_target=torch.ops.sdesolve.solve.default,
                 set_subgraph_inputs="flatten_manual",
                 supports_input_mutation=False,
             )
@@ -250,6 +252,8 @@ def _trace(tx: Any, name: str, function: Any, arguments: list[Any]) -> tuple[Cal
             raise
     if any(node.op in ("get_attr", "call_module") for node in graph.nodes):
         refuse(f"the SDE's {name} holds a graph of its own, as an autograd.Function, a checkpoint or a cond does")
+    if len(tx.output.random_calls) > draws:  # which Dynamo would make once for all steps
+        refuse(f"the SDE's {name} has a side effect: it draws from Python's random module")
     if any(map(_updates_statistics, graph.nodes)):
         refuse(f"the SDE's {name} has a side effect: it updates running statistics")
     for node in graph.nodes:

@@ -38,8 +38,9 @@ def _run(request: Request, low_memory: bool, memory: Memory = _MEMORY, tied: Seq
 
         if needs_one_graph():
             return traced_solve(request, _run, low_memory, tied)
-    if torch.compiler.is_compiling():  # the solve is compiled already, and its driver is not for tracing
-        return torch.compiler.disable(_run)(request, low_memory, memory, tied)
+        return torch.compiler.disable(_run)(request, low_memory, memory, tied)  # the driver is not for tracing
+    if torch.compiler.is_exporting():
+        raise NotImplementedError("torch.export cannot hold a solve. Export the networks, and solve outside them.")
     if tied and not transformed(request.y0) and request.y0.is_floating_point():
         request.y0 = _Tied.apply(request.y0, *tied)
     entry = memory.entry(request)

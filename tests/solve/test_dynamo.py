@@ -2,6 +2,7 @@
 
 import gc
 import math
+import random
 
 import numpy as np
 import pytest
@@ -52,6 +53,7 @@ def assert_same(compiled, eager, *arguments, by=()):
     outcomes = []
     for function in (compiled, eager):
         torch.manual_seed(1)
+        random.seed(1)
         result = function(*arguments)
         loss = sum(x.square().sum() for x in (result if isinstance(result, tuple) else [result]))
         outcomes.append((result, torch.autograd.grad(loss, by) if by else ()))
@@ -266,6 +268,7 @@ REFUSED = {
         {},
         "f has a side effect",
     ),
+    "random": (SDE(lambda t, y: random.random() * y, diffusion), {}, "f has a side effect"),
     "branch": (SDE(drift, lambda t, y: y if t < 0.2 else -y), {}, "g has a side effect or cannot be traced"),
     "function": (SDE(lambda t, y: Straight.apply(y), diffusion), {}, "autograd.Function"),
     "bm": (PLAIN, {"bm": BrownianInterval(0, 1, (4, 2), entropy=0)}, "given bm"),
@@ -289,3 +292,27 @@ def test_what_cannot_be_one_graph_is_refused_and_works_with_a_break(case):
 def test_trajectory_is_refused():
     with pytest.raises(torch._dynamo.exc.Unsupported, match="trajectory yields"):
         whole(lambda y0: list(sdesolve.trajectory(PLAIN, y0, TS)))(Y0)
+
+
+def test_a_second_derivative_raises_rather_than_being_zero():
+    y0 = Y0.clone().requires_grad_()
+    ys = whole(lambda y0: sdeint(PLAIN, y0, TS, **QUICK))(y0)
+    (gradient,) = torch.autograd.grad(ys.sum(), y0, create_graph=True)
+    with pytest.raises(RuntimeError, match="no autograd formula"):
+        (gradient.sum() + y0.sum()).backward()
+
+
+def test_unused_parameters_get_zeros_from_the_adjoint_across_a_break():
+    sde = Neural()
+    torch.compile(lambda y0: sdeint_adjoint(sde, y0, TS, **QUICK).sum(), backend="eager")(Y0).backward()
+    assert sde.unused.grad == 0
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_export_is_refused(strict):
+    class Model(nn.Module):
+        def forward(self, y0):
+            return sdeint(PLAIN, y0, TS, **QUICK)
+
+    with pytest.raises(RuntimeError, match="cannot hold a solve"):
+        torch.export.export(Model(), (Y0,), strict=strict)
