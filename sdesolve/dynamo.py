@@ -42,6 +42,8 @@ _PLAIN: dict[Any, Any] = {torch.sym_float: float, torch.sym_int: int, torch.sym_
 """Python's own functions of numbers, which can be fused, for those that Dynamo writes in their place."""
 _PLAIN |= {getattr(torch, f"_sym_{name}"): getattr(math, name) for name in ("sin", "cos", "tan", "tanh", "sqrt")}
 
+_SOLVE: Any = torch.ops.sdesolve.solve.default
+
 _SEED_RANGE = 1 << 64
 
 
@@ -173,7 +175,7 @@ def _emit(context: ComptimeContext) -> None:
     times, logqp = variables["times"].as_proxy(), bool(settings["keywords"]["logqp"])
     y0, *others = operands.tensors  # y0 is the first of the settings
     arguments = handle, y0, others, operands.integers, wanted, times, logqp
-    node = tx.output.create_proxy("call_function", torch.ops.sdesolve.solve.default, arguments, {})
+    node = tx.output.create_proxy("call_function", _SOLVE, arguments, {})
     variables["result"] = wrap_fx_proxy(tx, node)
 
 
@@ -243,7 +245,7 @@ def _trace(tx: Any, name: str, function: Any, arguments: list[Any]) -> tuple[Cal
                 examples,
                 {},
                 f"the SDE's {name}",
-                source_target=torch.ops.sdesolve.solve.default,
+                source_target=_SOLVE,
                 set_subgraph_inputs="flatten_manual",
                 supports_input_mutation=False,
             )
@@ -263,7 +265,7 @@ def _trace(tx: Any, name: str, function: Any, arguments: list[Any]) -> tuple[Cal
 
 def _updates_statistics(node: fx.Node) -> bool:
     """These writes do not count as versions of their tensors, so Dynamo misses them."""
-    if node.target not in _NORMS:
+    if not callable(node.target) or node.target not in _NORMS:
         return False
     call = inspect.signature(node.target).bind(*node.args, **node.kwargs)
     call.apply_defaults()

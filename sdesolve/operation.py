@@ -86,9 +86,10 @@ class Site:
         if "rate" in self._functions:
             sde.jumps = Jumps(sde.rate, sde.size)
         converted = Converted(sde, settings["converted_to"]) if settings["converted_to"] else sde
-        request = Request(converted, settings["y0"], **settings["keywords"])
-        if isinstance(request.seed, Tensor) and not request.seed.dim():
-            request.seed = request.seed.item()
+        keywords = settings["keywords"]
+        if isinstance(keywords["seed"], Tensor) and not keywords["seed"].dim():
+            keywords["seed"] = keywords["seed"].item()  # only a solve with a plain seed is prepared
+        request = Request(converted, settings["y0"], **keywords)
         request.repeated = True
         with torch.autocast(*self._autocast):
             return self._run(request, settings["low_memory"], self._memory_for(*numbers))
@@ -191,7 +192,8 @@ def _backward(ctx: Any, ys: Tensor, divergences: Tensor, _: Tensor) -> tuple:
     ticket, *like = ctx.saved_tensors
     gradients = iter(_gradients(ticket, [ys, divergences], like))
     y0, *others = [next(gradients) if wants else None for wants in ctx.wanted]
-    no_integers = [] if ctx.needs_input_grad[3] == [] else None  # torch takes an empty list for a list of tensors
+    # Torch takes an empty list for a list of tensors, and wants its like back.
+    no_integers: list[None] | None = [] if ctx.needs_input_grad[3] == [] else None
     return None, y0, others, no_integers, None, None, None
 
 
