@@ -12,9 +12,14 @@ import torch
 from torch import Tensor
 from torch.overrides import has_torch_function_unary
 
+from ..tracing.trace import scattered
 from .derivatives import linearise
 
 Diffusion = Callable[[Tensor, Tensor], Tensor]
+
+
+def _direction(y: Tensor) -> Tensor:
+    return scattered(y).to(y.dtype) + 0.5
 
 
 def _keeps_apart(g: Diffusion, t: Tensor, y: Tensor, groups: torch.Size) -> bool:
@@ -23,7 +28,7 @@ def _keeps_apart(g: Diffusion, t: Tensor, y: Tensor, groups: torch.Size) -> bool
         _, push = linearise("g", lambda y: (g(t, y),), y.detach())
         if push is None:
             return True
-        direction = (torch.arange(y.numel(), device=y.device).view(y.shape) * 0.6180339887).frac().to(y.dtype) + 0.5
+        direction = _direction(y)
         plain = push(direction)[0].nan_to_num()
         limits = torch.finfo(y.dtype)
         numbers = torch.arange(groups.numel(), device=y.device).view(groups)
@@ -56,5 +61,4 @@ def is_constant_at(g: Diffusion, t: Tensor, y: Tensor) -> bool:
     """Whether g has no slope here."""
     with torch.no_grad():
         _, push = linearise("g", lambda y: (g(t, y),), y.detach())
-        direction = (torch.arange(y.numel(), device=y.device).view(y.shape) * 0.6180339887).frac().to(y.dtype) + 0.5
-        return push is None or not push(direction)[0].nan_to_num().any()
+        return push is None or not push(_direction(y))[0].nan_to_num().any()

@@ -12,11 +12,11 @@ from torch import Tensor
 
 from sdekernels import DTYPES
 
-from ..tracing.dependence import Dependence, hides_derivative, shown_dependence
+from ..tracing.dependence import Dependence, hides_derivative, shown_dependence, uses_state
 from ..tracing.purity import Snapshot
 from ..tracing.symbols import Unfusable
 from ..tracing.tape import Recording
-from ..tracing.trace import moved, snapshot_for_trial, trace
+from ..tracing.trace import moved, snapshot_for_trial, trace, trial
 from .coefficients import Coefficients
 from .slopes import Diffusion, couples_members_at, is_constant_at, is_diagonal_at
 
@@ -86,9 +86,28 @@ class Trials:
     def shown_dependence(self) -> Dependence:
         """How g depends on y at every time and state, as far as its operations show."""
         recording = self.g()
-        if recording is None or self.sde.g_name is None:
+        if recording is None or self.sde.g_name is None or self.g_follows_f:
             return Dependence.UNKNOWN
         return shown_dependence(self.sde.g_name, recording, DTYPES.get(self.y.dtype), self.sde.matrix)
+
+    @functools.cached_property
+    def g_follows_f(self) -> bool:
+        """Whether g is known to read a tensor that f makes from y and stores. It is then right only just after f."""
+        sde = self.sde
+        if not {"f", "g"} <= sde.provides or torch._C._are_functorch_transforms_active():
+            return False
+
+        def in_turn(t: Tensor, y: Tensor, unrelated: Tensor) -> tuple[Tensor, Tensor]:
+            return sde.f(t, y), sde.g(t, unrelated)
+
+        try:
+            g = self.g()  # which, if it cannot be recorded, may have failed for want of that tensor
+            if g is not None and not (g.outside and self.snapshot("f").may_replace(g.outside)):
+                return False
+            snapshot = snapshot_for_trial([*sde.roots("f"), *sde.roots("g")], self.y.device)
+            return uses_state(trial(in_turn, (self.t.clone(), self.y.detach(), moved(self.y)), snapshot))
+        except Unfusable:
+            return False
 
     def is_coupled(self) -> bool:
         """Whether some g_i is known to depend on another component."""
@@ -99,16 +118,18 @@ class Trials:
 
     def depends_on_state(self) -> bool:
         """Whether g is known to depend on y."""
-        shown = self.shown_dependence()
-        if shown == Dependence.UNKNOWN:
-            return self._seen(lambda g, t, y: not is_constant_at(g, t, y))
-        return shown != Dependence.NONE
+        shown, recording = self.shown_dependence(), self.g()
+        if shown == Dependence.UNKNOWN or recording is None:
+            return self.g_follows_f or self._seen(lambda g, t, y: not is_constant_at(g, t, y))
+        return shown != Dependence.NONE and uses_state(recording)
 
     def derivative_fault(self) -> str | None:
         """Why autograd does not give each member's derivative of g, if that is known."""
         recording = self.g()
         if recording is not None and hides_derivative(recording):
             return "g takes y out of autograd, by detach, item or NumPy"
+        if self.g_follows_f:
+            return "g gets y through a tensor that f has stored"
         if self.shown_dependence() in (Dependence.SOME, Dependence.UNKNOWN) and self._seen(couples_members_at):
             return "g couples the members of the batch"
         return None

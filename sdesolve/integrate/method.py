@@ -8,6 +8,9 @@ from ..schemes import SCHEMES, refusal
 
 _DEFAULTS = {"ito": ("srk", "euler"), "stratonovich": ("midpoint",)}
 
+_CALL_G_ALONE = "srk", "euler_heun"
+"""Schemes that rely on g at states where they have not just called f."""
+
 
 def choose_method(method: str | None, trials: Trials) -> str:
     """With no `method`, torchsde's default, or Euler-Maruyama where that one would be wrong."""
@@ -26,6 +29,11 @@ def _fault(method: str, trials: Trials) -> str | None:
     coupled. So they are refused where g is known to be coupled, and need no proof that it is not.
     """
     sde, scheme = trials.sde, SCHEMES[method]
+    if method in _CALL_G_ALONE and not sde.additive and trials.g_follows_f:
+        return (
+            f"method={method!r} calls g at other states than f, but g reads a tensor that f has stored. "
+            "Compute it in g too, or return both from f_and_g(t, y)."
+        )
     skips_area = sde.additive and scheme.parts == 3
     if scheme.accepts(sde.sde_type, "general") and not skips_area:
         return None

@@ -169,9 +169,9 @@ class Problem:
         if self.method == "milstein" and not sde.additive:
             # In Ito's calculus the term with g's derivative has mean zero. In Stratonovich's it is part of the drift.
             sde.elementwise = ito or self.trials.shown_dependence() in (Dependence.NONE, Dependence.ELEMENTWISE)
-            grad_free = grad_free and (sde.elementwise or sde.noise_type == "scalar")
+            grad_free = grad_free and (sde.elementwise or (sde.noise_type == "scalar" and not self.trials.g_follows_f))
             if not ito and not grad_free and (fault := self.trials.derivative_fault()):
-                raise ValueError(f"Milstein's scheme needs the derivative of g, but {fault}. Use method='euler_heun'.")
+                raise ValueError(f"Milstein's scheme needs the derivative of g, but {fault}. Use method='heun'.")
         given = request.bm is not None or bool(request.adaptive)
         return Equation(
             sde.matrix,

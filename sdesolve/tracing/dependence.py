@@ -12,7 +12,7 @@ from sdekernels import reads
 from .graphs import graphs_of
 from .rules import RULES
 from .symbols import Unfusable
-from .tape import Recording, Tape, used_values
+from .tape import Recording, Tape, refs, used_values
 from .trace import reads_values
 
 _RESHAPES = {"view", "view_as", "reshape", "reshape_as", "flatten", "unflatten", "squeeze", "unsqueeze"}
@@ -39,24 +39,39 @@ def _is_pointwise(name: str) -> bool:
 
 
 @functools.lru_cache(256)
-def _flow(tape: Tape) -> tuple[Dependence, bool]:
-    """The dependence of a tape's last output on y, tensor by tensor, and whether y ever leaves autograd."""
+def _flow(tape: Tape, zeros: frozenset[int] = frozenset()) -> tuple[Dependence, bool]:
+    """The dependence of a tape's last output on y, tensor by tensor, and whether y ever leaves autograd.
+
+    A product with one of the numbers `zeros` depends on nothing.
+    """
     shapes = list(tape.arguments)
     found = [Dependence.ELEMENTWISE if n == 1 else Dependence.NONE for n in range(len(shapes))]
     leaves_autograd = False
     for call in tape.calls:
         used = [n for n in used_values(call) if found[n] != Dependence.NONE]
+        if call.name in ("mul", "rmul") and any(ref.key in zeros for ref in refs(call.args, "number")):
+            used = []
         leaves_autograd |= bool(used) and call.name in _LEAVE_AUTOGRAD
         for shape, _ in call.results:
             if call.name in _RESHAPES:
                 in_order = all(shapes[n].numel() == shape.numel() for n in used)
             else:
                 in_order = _is_pointwise(call.name) and all(shapes[n] == shape for n in used)
-            elementwise = in_order and all(found[n] == Dependence.ELEMENTWISE for n in used)
+            if not used:
+                found.append(Dependence.NONE)
+            elif in_order and all(found[n] == Dependence.ELEMENTWISE for n in used):
+                found.append(Dependence.ELEMENTWISE)
+            else:
+                found.append(Dependence.SOME)
             shapes.append(shape)
-            found.append(Dependence.NONE if not used else Dependence.ELEMENTWISE if elementwise else Dependence.SOME)
     output = tape.outputs[-1]
     return found[output.key] if output.kind == "value" else Dependence.NONE, leaves_autograd
+
+
+def uses_state(recording: Recording) -> bool:
+    """Whether y reaches the last result of this one call. In `0 * y + sigma` it lends only its shape."""
+    zeros = frozenset(n for n, number in enumerate(recording.numbers) if number == 0)
+    return _flow(recording.tape, zeros)[0] != Dependence.NONE
 
 
 def hides_derivative(recording: Recording) -> bool:

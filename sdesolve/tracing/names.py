@@ -30,6 +30,7 @@ class Lookups(NamedTuple):
     variables: frozenset[str]
     attributes: frozenset[str]
     imports: frozenset[str]
+    stores: frozenset[str]  # the attributes, variables and string keys that it may assign to
 
 
 def _is_literal_getattr(instructions: Sequence[dis.Instruction]) -> bool:
@@ -57,8 +58,12 @@ def lookups_of(code: types.CodeType) -> Lookups:
         imports |= strings
     if variables & {"eval", "exec"}:
         attributes.add("getattr")
+    stores = {x.argval for x in instructions if x.opname in ("STORE_ATTR", "STORE_GLOBAL", "STORE_DEREF")}
+    if any(x.opname == "STORE_SUBSCR" for x in instructions) or "setattr" in variables:
+        stores |= strings
     for nested in (lookups_of(x) for x in code.co_consts if isinstance(x, types.CodeType)):
         variables |= nested.variables
         attributes |= nested.attributes
         imports |= nested.imports
-    return Lookups(frozenset(variables), frozenset(attributes), frozenset(imports))
+        stores |= nested.stores
+    return Lookups(frozenset(variables), frozenset(attributes), frozenset(imports), frozenset(stores))

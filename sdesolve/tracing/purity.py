@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .names import lookups_of
 from .reach import LASTING, MAX_OBJECTS, OPAQUE, Reach
 from .states import (
     ABSENT,
@@ -23,6 +24,7 @@ from .states import (
     HISTORY,
     HOLDERS,
     KINDS,
+    LENGTH,
     TENSOR,
     TRAINABLE,
     Kind,
@@ -83,6 +85,8 @@ class Snapshot:
             for name, kind in KINDS.items()
             if (objects := found.get(name))
         ]
+        if logs := [x for x in self._reach.long if isinstance(x, list | dict)]:  # which a glance does not look into
+            self._saved.append(Saved(LENGTH, logs, list(map(len, logs))))
         self._holders = [*found.get("mapping", ()), *found.get("cell", ())]
         self._holders += gc.get_referents(*map(vars, found.get("class", ())))  # each class's own dictionary
         self._held = self._read_holders()
@@ -123,6 +127,14 @@ class Snapshot:
 
     def holds(self, x: Any) -> bool:
         return id(x) in self._reach.seen
+
+    def may_replace(self, tensors: Iterable[Tensor]) -> bool:
+        """Whether the code assigns to a name that holds one of these."""
+        stores = {name for function in self.objects("function") for name in lookups_of(function.__code__).stores}
+        if not stores:
+            return False
+        held = {id(scope[name]) for scope in self._scopes() for name in scope.keys() & stores}
+        return any(id(x) in held for x in tensors)
 
     def keep_contents(self, x: Tensor) -> None:
         """Save the values of a tensor that may be about to change, and what its gradient would flow to."""
@@ -231,16 +243,17 @@ class Snapshot:
                     return repr(key)
         return self._name_of(x)
 
+    def _scopes(self) -> list[dict[Any, Any]]:
+        """The dictionaries, globals and closures in reach. A closure is given by its cells, and by their contents."""
+        scopes = [*self.objects("mapping"), *(names.scope for names in self.objects("names"))]
+        for function in self.objects("function"):
+            cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+            scopes += [cells, {name: x for name, cell in cells.items() for x in KINDS["cell"].read(cell)}]
+        return scopes
+
     def _name_of(self, x: Any) -> str:
         """The variable or attribute that holds an object."""
-        found = self._reach.found
-        scopes = [*found.get("mapping", ()), *(names.scope for names in found.get("names", ()))]
-        for function in found.get("function", ()):
-            cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
-            scopes.append(
-                {name: cell if cell is x else next(iter(KINDS["cell"].read(cell)), None) for name, cell in cells}
-            )
-        for scope in scopes:
+        for scope in self._scopes():
             for name, value in list(scope.items()):
                 if value is x and isinstance(name, str):
                     return repr(name)

@@ -191,7 +191,7 @@ class Reach:
         self.found: dict[str, list[Any]] = collections.defaultdict(list)
         self.seen: dict[int, Any] = {id(getattr(sys, name)): None for name in _UNWATCHED}
         self._pending = collections.deque(roots)
-        self._long: list[Any] = []
+        self.long: list[Any] = []  # the containers that are left for a thorough walk
         self.attributes = {"forward", "backward", *names}
         self._scopes: list[Mapping[str, Any]] = []
         self._tables: list[Mapping[str, Any]] = []  # the scopes of layers' parts that have not been followed whole
@@ -217,8 +217,8 @@ class Reach:
         pending, seen = self._pending, self.seen
         if thorough:
             self._thorough = True
-            while self._long:
-                pending.append(seen.pop(id(self._long.pop())))
+            while self.long:
+                pending.append(seen.pop(id(self.long.pop())))
         while pending or self._follow_names():
             if len(seen) > most:
                 return False
@@ -227,7 +227,7 @@ class Reach:
                 seen[id(x)] = x
                 if parts := self._visit(x):
                     pending += [part for part in parts if type(part) not in ATOMS]
-        return not self._long
+        return not self.long
 
     def fingerprint(self) -> list[Any]:
         """Each object that was met, by its class and its parts. Objects count by their places in the walk."""
@@ -268,7 +268,7 @@ class Reach:
             kind = "clock, file or source of entropy"
         elif kind in ("mapping", "sequence", "set", "tuple", "array"):
             if not self._thorough and (x.size if kind == "array" else len(x)) > _LONG:
-                self._long.append(x)
+                self.long.append(x)
                 return None
             return self._visit_container(x, layout)
         elif kind == "object":

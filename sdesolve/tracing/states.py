@@ -59,6 +59,15 @@ def _write_sequence(x: Any, saved: list[Any]) -> None:
     x.extend(saved)
 
 
+def _write_length(x: list | dict, saved: int) -> None:
+    """Takes off what has been added."""
+    while len(x) > saved:
+        if isinstance(x, dict):
+            x.popitem()
+        else:
+            x.pop()
+
+
 def _write_set(x: set, saved: frozenset) -> None:
     x.clear()
     x.update(saved)
@@ -190,6 +199,7 @@ TENSOR = Kind(_read_tensor, lambda x, saved: None, operator.eq)
 CONTENTS = Kind(lambda x: (x.data, x.data.clone()), _write_contents, _same_contents)
 HISTORY = Kind(_read_history, _write_history, lambda now, before: now[0] is before[0])
 TRAINABLE = Kind(lambda x: x.is_leaf and x.requires_grad, Tensor.requires_grad_, operator.eq)
+LENGTH = Kind(len, _write_length, operator.eq)
 GENERATOR = Kind(_read_generator, _write_generator, operator.eq)
 KINDS = {
     "mapping": Kind(_read_mapping, _write_mapping),

@@ -66,10 +66,14 @@ def trial(function: Function, arguments: Sequence[Tensor], snapshot: Snapshot, l
     return recording
 
 
+def scattered(y: Tensor) -> Tensor:
+    """Numbers in [0, 1) with y's shape, spread evenly by the golden ratio, so that no generator is needed."""
+    return (torch.arange(y.numel(), device=y.device).view(y.shape) * 0.6180339887).frac()
+
+
 def moved(y: Tensor) -> Tensor:
     """Another state, different in every element. It keeps each sign, and so the domain of most functions."""
-    index = torch.arange(y.numel(), device=y.device).view(y.shape)
-    shift = ((index * 0.6180339887).frac() * 0.04 + 0.01).to(y.dtype)
+    shift = (scattered(y) * 0.04 + 0.01).to(y.dtype)
     return torch.where(y == 0, shift, y.detach() * (1 - shift))
 
 

@@ -539,3 +539,16 @@ def test_a_layer_that_is_found_without_its_name_is_watched(find):
         return lambda t, y: find(model)(t, y)
 
     assert_as_plain_stepping(make)
+
+
+def test_a_long_log_that_is_switched_on_again_is_written_to():
+    log = types.SimpleNamespace(on=False, times=[0.0] * 5000)
+
+    def f(t, y):
+        if log.on:
+            log.times.append(t)
+        return -2.5 * y.sinh().asinh().abs()
+
+    for log.on in (False, True):
+        solved(f, decay, torch.ones(3, 2))
+    assert len(log.times) == 5000 + STEPS

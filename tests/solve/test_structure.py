@@ -101,7 +101,8 @@ def test_torch_func_transforms_work_with_every_method(method):
     def solve(y0):
         sde = SDE(lambda t, y: -y * y, lambda t, y: 0.3 if additive else y.sin(), "diagonal", scheme.calculi[0])
         sde.additive = additive
-        return sdeint(sde, y0, [0, 0.1], dt=0.05, seed=0, method=method)[-1]
+        options = {"stages": 3} if method == "skrock" else None
+        return sdeint(sde, y0, [0, 0.1], dt=0.05, seed=0, method=method, options=options)[-1]
 
     y0 = torch.rand(2, 2, dtype=F64)
     expected = torch.autograd.functional.jacobian(solve, y0)
@@ -131,3 +132,67 @@ def test_adaptive_euler_gives_way_to_a_scheme_that_converges_to_the_right_proces
     correlated = SDE(lambda t, y: 0, lambda t, y: y, noise_operator=lambda x: x)
     with pytest.raises(ValueError, match="converges to another process"):
         sdeint(correlated, y0, [0, 0.5], adaptive=adaptive)
+
+
+def test_additive_noise_may_take_its_shape_from_a_product_with_zero():
+    found, expected = (
+        sdeint(SDE(lambda t, y: -y, g, additive=True), torch.ones(3, 2), [0, 1], dt=0.25, seed=0)
+        for g in (lambda t, y: 0 * y + 0.3, lambda t, y: 0.3)
+    )
+    assert_close(found, expected)
+
+
+def sharing_a_feature(sde_type, left_over):
+    """Geometric Brownian motion, whose g reads the state from where f has stored it."""
+    stored = {"h": torch.ones(4, 1, dtype=F64)} if left_over else {}
+
+    def f(t, y):
+        stored["h"] = y
+        return 0 * y
+
+    return SDE(f, lambda t, y: 0.5 * stored["h"], sde_type=sde_type)
+
+
+@pytest.mark.parametrize("left_over", [False, True])
+@pytest.mark.parametrize(("sde_type", "method"), [("ito", "euler"), ("stratonovich", "midpoint")])
+def test_the_default_scheme_is_right_for_a_g_that_reads_what_f_has_stored(sde_type, method, left_over):
+    y0, options = torch.ones(4, 1, dtype=F64), {"dt": 0.1, "seed": 0}
+    plain = SDE(lambda t, y: 0 * y, lambda t, y: 0.5 * y, sde_type=sde_type)
+    found = sdeint(sharing_a_feature(sde_type, left_over), y0, [0, 1], **options)
+    assert_close(found, sdeint(plain, y0, [0, 1], method=method, **options))
+
+
+@pytest.mark.parametrize("left_over", [False, True])
+@pytest.mark.parametrize(
+    ("sde_type", "convert", "options"),
+    [
+        ("ito", sdesolve.to_ito, {"method": "srk"}),
+        ("ito", sdesolve.to_ito, {"adaptive": True}),
+        ("ito", sdesolve.to_stratonovich, {}),
+        ("stratonovich", sdesolve.to_ito, {}),
+        ("stratonovich", sdesolve.to_stratonovich, {"method": "milstein"}),
+        ("stratonovich", sdesolve.to_stratonovich, {"method": "euler_heun"}),
+    ],
+)
+def test_what_needs_g_by_itself_refuses_one_that_reads_what_f_has_stored(sde_type, convert, options, left_over):
+    with pytest.raises(ValueError, match="that f has stored"):
+        sdeint(convert(sharing_a_feature(sde_type, left_over)), torch.ones(4, 1, dtype=F64), [0, 1], **options)
+
+
+@pytest.mark.parametrize(("convert", "method"), [(sdesolve.to_ito, "milstein"), (sdesolve.to_stratonovich, "heun")])
+def test_the_gradient_through_the_derivative_of_a_layer_norm_is_that_of_finite_differences(convert, method):
+    net = nn.Sequential(nn.Linear(3, 5), nn.LayerNorm(5), nn.Linear(5, 3)).double()
+    y0 = torch.rand(2, 3, dtype=F64)
+
+    def solve(gain):
+        sde = SDE(lambda t, y: -y, lambda t, y: net(gain * y)[..., None], "scalar")
+        return sdeint(convert(sde), y0, [0, 0.1], dt=0.05, seed=0, method=method)[-1].sum()
+
+    assert torch.autograd.gradcheck(solve, torch.ones(3, dtype=F64, requires_grad=True))
+
+
+def test_a_drift_that_stores_nothing_for_g_is_not_tried(monkeypatch):
+    sigma, tried = torch.ones(3, 2), []
+    monkeypatch.setattr("sdesolve.equations.structure.trial", lambda *arguments: tried.append(0))
+    assert sdesolve.explain(SDE(lambda t, y: -y, lambda t, y: sigma), sigma, [0, 1], backend="torch").method == "srk"
+    assert not tried
