@@ -157,9 +157,8 @@ class Dynamics(Forecaster):
             lead = as_lead(t, z)
             log_spread = self._log_spread(z, context, lead) + self.noise.log_growth(lead / self.interval_hours)
             if self.memory is not None and context.known is not None:
-                log_spread = log_spread + self.memory.log_spread(
-                    context.known[context.rows], lead / self.interval_hours
-                )
+                known = context.known[context.rows]
+                log_spread = log_spread + self.memory.log_spread(known, lead / self.interval_hours)
             return log_spread.exp() / root_hours
 
         additive = self.noise.kind != "state"

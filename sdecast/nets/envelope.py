@@ -55,7 +55,8 @@ class Envelope(nn.Module):
         measured = [(self._energies(z - usual)[0], self._mean(z)) for z in states]
         energies, means = (torch.cat(parts) for parts in zip(*measured, strict=True))
         room = 1.0 if self.whole_globe else REGIONAL_ROOM
-        self.ceiling.copy_((room * energies.quantile(QUANTILE, 0)).clamp(min=1e-6))
+        highest = energies.kthvalue(math.ceil(QUANTILE * len(energies)), 0).values
+        self.ceiling.copy_((room * highest).clamp(min=1e-6))
         self.average.copy_(means.mean(0))
         self.deviation.copy_(means.std(0))
 

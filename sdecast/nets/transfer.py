@@ -29,7 +29,10 @@ class Match:
 
 @torch.no_grad()
 def carry_over(source: Dynamics, ours: Dynamics, matches: dict[int, Match]) -> None:
-    """Give `ours`, which has the statistics of its own data, what `source` has learned of the channels in `matches`."""
+    """Give `ours`, which has the statistics of its own data, what `source` has learned of the channels in `matches`.
+
+    Both are on the CPU.
+    """
     mine, theirs = list(matches), [match.channel for match in matches.values()]
     count, their_count = len(ours.layout.channels), len(source.layout.channels)
     zoom = ours.layout.grid.shape[0] / source.layout.grid.shape[0]

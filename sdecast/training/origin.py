@@ -1,5 +1,6 @@
 """Where a run's weights come from: nowhere, or a model that it is told to go on from."""
 
+import copy
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -145,7 +146,7 @@ def _adapted(
         for channel, match in matches.items()
         if str(channel) not in ours.normaliser.warps and str(match.channel) not in source.normaliser.warps
     }
-    carry_over(source, ours, plain)
+    carry_over(copy.deepcopy(source).cpu(), ours, plain)
     fit_envelope(ours, training.states)
     return ours
 
