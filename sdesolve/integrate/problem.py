@@ -199,7 +199,8 @@ class Problem:
         calls = called_functions(self.scheme, self.equation)
         if self.marked:
             calls = calls | called_by_marks(self.equation)
-        recordings, obstacles = {}, []
+        recordings = {}
+        obstacles: list[str] = []
         for name, count in calls.items():
             try:
                 recordings[name] = self.trials.recording(name, self.argument_shapes(name, count))

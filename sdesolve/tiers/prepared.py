@@ -111,7 +111,7 @@ def _is_observed() -> bool:
     return torch._C._is_any_autocast_enabled() or bool(nn.modules.module._has_any_global_hook())
 
 
-def _key(request: Request, fixed: bool) -> Hashable | None:
+def _key(request: Request, fixed: bool) -> tuple | None:
     """All that a prepared solve depends on, beside the SDE and the seed. None for a solve that is never prepared."""
     y0 = request.y0
     if not _is_plain(request) or not isinstance(y0, Tensor) or transformed(y0) or _is_observed():
@@ -138,7 +138,7 @@ class Memory:
 
     def __init__(self, fixed: bool = False) -> None:
         self._fixed = fixed
-        self._entries: dict[Hashable, _Entry] = {}
+        self._entries: dict[tuple | None, _Entry] = {}
 
     def entry(self, request: Request) -> _Entry | None:
         key = _key(request, self._fixed)

@@ -10,6 +10,7 @@ from __future__ import annotations
 import array
 import builtins
 import collections
+import contextvars
 import datetime
 import functools
 import gc
@@ -25,7 +26,7 @@ import time
 import types
 import uuid
 import weakref
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -77,7 +78,7 @@ _UNWATCHED = "modules", "stdout", "stderr"
 """The attributes of `sys` that are never followed."""
 
 _KINDS: tuple[tuple[Any, str], ...] = (
-    (nn.parameter.UninitializedTensorMixin, "lazy layer"),
+    (nn.UninitializedParameter | nn.UninitializedBuffer, "lazy layer"),
     (Tensor, "tensor"),
     (dict, "mapping"),
     (list | collections.deque | bytearray | array.array, "sequence"),
@@ -96,6 +97,7 @@ _KINDS: tuple[tuple[Any, str], ...] = (
     (queue.Queue | queue.SimpleQueue, "queue"),
     (threading.Thread, "thread"),
     (threading.local, "thread-local"),
+    (contextvars.ContextVar | threading.Event, "setting"),
     (weakref.ref, "weak reference"),
     (types.CodeType | types.FrameType | types.TracebackType, "machinery"),
 )
@@ -130,8 +132,7 @@ class _Layout(NamedTuple):
     by_name: bool  # whether only those classes' code uses its attributes
 
 
-@functools.lru_cache(256)
-def layout_of(cls: type) -> _Layout:
+def _read_layout(cls: type) -> _Layout:
     kind = next((kind for base, kind in _KINDS if issubclass(cls, base)), "object")
     if kind == "object":
         if isinstance(getattr(cls, "__next__", None), types.WrapperDescriptorType):
@@ -147,6 +148,9 @@ def layout_of(cls: type) -> _Layout:
     return _Layout(kind, cls.__dictoffset__ != 0, slots, users, by_name)
 
 
+layout_of: Callable[[type], _Layout] = functools.lru_cache(256)(_read_layout)
+
+
 def compares(x: Any) -> bool:
     """Whether `==` may look at its attributes, though no code that is walked names them."""
     return type(x).__eq__ is not object.__eq__
@@ -156,9 +160,20 @@ def slots_of(x: Any) -> tuple[str, ...]:
     return layout_of(type(x)).slots
 
 
+def _setting(x: contextvars.ContextVar | threading.Event) -> Any:
+    if isinstance(x, threading.Event):
+        return x.is_set()
+    try:
+        return x.get()
+    except LookupError:
+        return None
+
+
 def _contents(x: Any) -> Iterable[Any]:
     """What tells an object from another of its class, apart from the attributes that are looked up by name."""
     layout = layout_of(type(x))
+    if layout.kind == "setting":
+        return (_setting(x),)
     if isinstance(x, types.FunctionType):
         return marshal.dumps(x.__code__, 0), x.__defaults__, x.__kwdefaults__, *(x.__closure__ or ())
     if layout.kind in ("builtin", "class", "module"):
@@ -276,7 +291,8 @@ class Reach:
         elif kind == "function":
             return self._visit_function(x)
         elif kind == "module":
-            return self._visit_module(x)
+            self._visit_module(x)
+            return None
         elif kind == "class":
             return self._visit_called_class(x)
         elif kind == "builtin":
@@ -290,6 +306,8 @@ class Reach:
             return (x.__dict__,)
         if kind == "memo":
             return (x.__wrapped__,)
+        if kind == "setting":
+            return (_setting(x),)
         return (x(),) if kind == "weak reference" else None
 
     def _visit_container(self, x: Any, layout: _Layout) -> Iterable[Any] | None:
@@ -360,7 +378,7 @@ class Reach:
     def _visit_function(self, function: types.FunctionType) -> Iterable[Any] | None:
         scope = function.__globals__
         if in_library(scope.get("__name__")):
-            return function.__closure__
+            return (os.environ,) if function is os.getenv else function.__closure__
         lookups = lookups_of(function.__code__)
         self.attributes |= lookups.attributes
         self.found["function"].append(function)
@@ -370,6 +388,8 @@ class Reach:
         self.found["names"].append(Names(scope, variables))
         parts = [scope[name] if name in scope else vars(builtins).get(name) for name in variables]
         parts += [sys.modules.get(name) for name in lookups.imports]
+        if "sample" in lookups.attributes:  # which pandas draws from NumPy's generator
+            parts.append(np.random.mtrand._rand)
         cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
         parts += [cell for name, cell in cells if name != "__class__"]  # which only super() uses
         parts += [function.__defaults__, function.__kwdefaults__, vars(function)]

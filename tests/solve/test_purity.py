@@ -14,6 +14,7 @@ import types
 
 import numba
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from hypothesis import given, settings
@@ -289,6 +290,7 @@ IMPURITIES = {
     "imported inside": drawing(lambda: __import__("random").random()),
     "numpy": drawing(lambda: np.random.rand()),
     "numpy's method": drawing(np.random.rand),
+    "pandas": drawing_from(lambda: pd.Series([1.0] * 15 + [0.0]), lambda s: s.sample().iloc[0]),
     "poisson": drawing(lambda: np.random.poisson(3)),
     "torch": drawing(lambda: torch.rand(())),
     "binomial": drawing(lambda: torch.binomial(torch.tensor(1.0), torch.tensor(0.95))),

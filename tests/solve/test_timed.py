@@ -1,7 +1,10 @@
 """What depends on t alone is evaluated ahead, and the rest fuses."""
 
+import contextvars
 import functools
 import math
+import os
+import threading
 
 import numpy as np
 import pytest
@@ -219,3 +222,14 @@ def test_a_memo_of_tensors_by_time_is_left_with_the_right_ones():
     for ts in ([0, 1], [0, 1], [2, 3]):
         sdeint(sde, y0, ts, dt=1 / 64, method="euler")
     assert level(2.5).item() == math.sin(2.5)
+
+
+def test_python_values_of_time_follow_settings_that_libraries_hold(monkeypatch):
+    variable, event = contextvars.ContextVar("rate", default=1.0), threading.Event()
+
+    def f(t, y):
+        return math.sin((variable.get() + event.is_set() + float(os.getenv("RATE", "0"))) * float(t)) - y
+
+    for change in (lambda: None, lambda: variable.set(2.0), event.set, lambda: monkeypatch.setenv("RATE", "1")):
+        change()
+        assert_like_torch(SDE(f, lambda t, y: 0.1), torch.rand(2, 1, dtype=F64), TS, tier="trajectory")

@@ -168,7 +168,7 @@ def _varying_inputs(
             uses += [(*use, varying.get(place)) for place, use in enumerate(_uses(recording, operation))]
     tensors, numbers = {}, {}
     for x, ref, values in uses:
-        kind, key = ref or (None, None)
+        kind, key = ref or Ref("literal", None)
         if values is not None and kind == "number":
             numbers[key] = np.array(values, np.float64)[rows]
         elif id(x) in replayed.constants and kind == "tensor":

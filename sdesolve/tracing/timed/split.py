@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
@@ -41,12 +40,12 @@ class Split:
             for k, result in enumerate(self.tape.calls[n].results)
         }
         staying = [(call.args, call.kwargs) for n, call in enumerate(self.tape.calls) if n not in self.hoisted]
-        found = []
+        found: list[Ref] = []
         replaced((tuple(staying), self.tape.outputs), found.append)
         return {ref.key: described[ref.key] for ref in found if ref.kind == "value" and ref.key in described}
 
 
-def _with_ancestors(calls: set[int], parents: Mapping[int, list[int]]) -> frozenset[int]:
+def _with_ancestors(calls: set[int], parents: dict[int, list[int]]) -> frozenset[int]:
     """Calls come after those that they use, so one backward pass finds them all."""
     for n in reversed(parents):
         if n in calls:
