@@ -10,7 +10,7 @@ import sdesolve
 
 from .agreement import assert_same_law
 from .peers import HAS_DIFFRAX, agreement, jax_task, torch_task, with_diffrax
-from .workloads import DT, LORENZ, MLP
+from .workloads import DT, LORENZ, MLP, layers, sigmoid
 
 torchsde = pytest.importorskip("torchsde")
 
@@ -23,6 +23,8 @@ ADDITIVE = dataclasses.replace(
     noise=3,
 )
 GENERAL = dataclasses.replace(ADDITIVE, g=lambda xp, p, t, y: 0.1 * y[:, None, :] * (p["g"] + 0.1))
+# torchsde's adjoint assumes that g_i depends on y_i alone. With the MLP's own g, its gradient is a fifth out.
+ELEMENTWISE = dataclasses.replace(MLP, g=lambda xp, p, t, y: sigmoid(xp, y), parameters=layers("f", 16, 64, 64, 16))
 
 # method: (workload, calculus, noise type, whether torchsde has it, diffrax's solver)
 SCHEMES = {
@@ -67,7 +69,7 @@ def test_scheme(race, device, name, paths):
 @pytest.mark.parametrize("paths", [64, 1024])
 def test_adjoint(race, device, paths):
     ours, peers = both(
-        MLP,
+        ELEMENTWISE,
         paths,
         device,
         lambda x, *args: x.sdeint_adjoint(*args, method="euler", adjoint_method="euler", dt=DT),
@@ -76,8 +78,8 @@ def test_adjoint(race, device, paths):
     if HAS_DIFFRAX:
         import diffrax
 
-        solve = with_diffrax(MLP, STEPS, tree=True, adjoint=diffrax.RecursiveCheckpointAdjoint())
-        peers["diffrax"] = jax_task(solve, MLP, paths, device, True)
+        solve = with_diffrax(ELEMENTWISE, STEPS, tree=True, adjoint=diffrax.RecursiveCheckpointAdjoint())
+        peers["diffrax"] = jax_task(solve, ELEMENTWISE, paths, device, True)
     race(ours, peers, 2, agree=agreement(paths, gradient=True))
 
 

@@ -4,6 +4,7 @@ import contextlib
 import math
 import signal
 import time
+import traceback
 
 import torch
 
@@ -48,16 +49,24 @@ class _OutOfTimeError(BaseException):
     pass
 
 
+def _in_finaliser(frame):
+    """Where an exception would be reported, and not raised."""
+    return any(
+        caller.f_code.co_name in ("__del__", "unraisable_hook") or "weakref" in caller.f_code.co_filename
+        for caller, _ in traceback.walk_stack(frame)
+    )
+
+
 def within(task, seconds):
     """The time of one run, or infinity if it had to be stopped.
 
-    The alarm repeats, since a finaliser may swallow it. It is on the wall clock, since an alarm on CPU time makes
-    that clock too coarse to read.
+    The alarm repeats, since it must wait for a finaliser to end. It is on the wall clock, since an alarm on CPU time
+    makes that clock too coarse to read.
     """
     deadline = _clock() + seconds
 
-    def stop_if_late(*_):
-        if _clock() > deadline:
+    def stop_if_late(_, frame):
+        if _clock() > deadline and not _in_finaliser(frame):
             raise _OutOfTimeError
 
     previous = signal.signal(signal.SIGALRM, stop_if_late)
