@@ -51,6 +51,8 @@ class Constants:
             raise Unfusable("it uses a tensor that it does not hold")
         self._steps = []
         for operation in (x for recording in recordings for x in recording.operations if x.call is None):
+            if operation.func is torch._C._set_grad_enabled:  # each step has its own mode, and the caller keeps theirs
+                continue
             self._steps.append(self._step(operation, numbers))
             for x in leaves(operation.result):
                 if isinstance(x, Tensor):

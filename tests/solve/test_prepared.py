@@ -253,7 +253,7 @@ def test_a_layer_that_is_built_in_the_drift_sees_a_changed_global(monkeypatch):
         assert_close(sdeint(sde, Y0, [0, 1], **OPTIONS)[1], Y0 * (1 - gain / 64) ** 64)
 
 
-def test_a_drift_may_differentiate_its_parameters_in_a_repeated_solve_under_no_grad():
+def test_a_drift_may_differentiate_its_parameters_in_a_repeated_solve_under_no_grad(problems):
     centre = torch.ones(2, dtype=F64, requires_grad=True)
 
     def f(t, y):
@@ -262,4 +262,19 @@ def test_a_drift_may_differentiate_its_parameters_in_a_repeated_solve_under_no_g
 
     with torch.no_grad():
         runs = [sdeint(SDE(f, lambda t, y: 0), Y0, [0, 1], **OPTIONS) for _ in range(3)]
-    assert torch.equal(runs[0], runs[2])
+    assert len(problems) == 2 and torch.equal(runs[0], runs[2])
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.enable_grad])
+def test_a_compiled_drift_that_sets_the_grad_mode_leaves_the_callers_as_it_was(mode):
+    rate = torch.ones(2, dtype=F64, requires_grad=True)
+
+    def f(t, y):
+        with mode():
+            scale = rate.exp()
+        return -scale * y
+
+    solve = sdesolve.compile(SDE(f, lambda t, y: 0), Y0, [0, 1], **OPTIONS)
+    with torch.no_grad():
+        assert not solve(Y0).requires_grad and not torch.is_grad_enabled()
+    assert solve(Y0).requires_grad == (mode is torch.enable_grad)
