@@ -150,8 +150,16 @@ class Dynamics(Forecaster):
             features += [views, views.square().log1p()]
         return self.noise.log_spread(torch.cat(features, 1))
 
-    def sde(self, context: Context) -> sdesolve.SDE:
-        root_hours = math.sqrt(self.blueprint.unit_hours)
+    def sde(self, context: Context, for_bridge: bool = False) -> sdesolve.SDE:
+        """The same SDE `for_bridge` has an L of determinant 1, and a g that makes up for it.
+
+        L also shapes a bridge's spread at the data. If its determinant were free, SDE Matching would shrink that spread
+        by putting most of the noise into the few longest waves.
+        """
+        root_hours, operator = math.sqrt(self.blueprint.unit_hours), self.noise.operator()
+        log_size: Tensor | float = 0.0
+        if for_bridge and operator is not None:
+            log_size, operator = operator.log_size(), operator.with_unit_determinant()
 
         def g(t: Tensor, z: Tensor) -> Tensor:
             lead = as_lead(t, z)
@@ -159,20 +167,25 @@ class Dynamics(Forecaster):
             if self.memory is not None and context.known is not None:
                 known = context.known[context.rows]
                 log_spread = log_spread + self.memory.log_spread(known, lead / self.interval_hours)
-            return log_spread.exp() / root_hours
+            return (log_spread + log_size).exp() / root_hours
 
         additive = self.noise.kind != "state"
         h = self.compiler(self.drift(context))
         diffusion = self.compiler(g) if additive else g  # Matching takes second derivatives of a g of the state.
-        return sdesolve.SDE(h, diffusion, additive=additive, noise_operator=self.noise.operator())
+        return sdesolve.SDE(h, diffusion, additive=additive, noise_operator=operator)
 
     def bridge(self, z0: Tensor, z1: Tensor, context: Context, sde: sdesolve.SDE) -> matching.Bridge:
-        """The posterior between states one interval apart. Without a network, it is a Brownian bridge."""
+        """The posterior between states one interval apart. Without a network, it is a Brownian bridge.
+
+        `sde` is the one `for_bridge`.
+        """
         config, known = self.blueprint.config, self.conditioning
         middle, halfway = (z0 + z1) / 2, z0.new_full((1, 1), self.interval_hours / 2)
         z1 = z1 - self.given.carried(context, self.given.at(context, 2 * halfway))
         intervals = self.interval_hours / self.blueprint.unit_hours
         spread = self._log_spread(middle, context, halfway)[:, None] + math.log(intervals) / 2
+        if (operator := self.noise.operator()) is not None:
+            spread = spread + operator.log_size()
         polynomial = matching.Polynomial(torch.zeros_like(spread), spread)
         if self.posterior is not None:
             network = self.posterior.at_place(known.place(hidden=context.hidden), self.precision)
@@ -255,7 +268,7 @@ class Dynamics(Forecaster):
         z1 = self.normaliser.encode(after.to(self.device))
         hours = np.asarray(fractions, float) * self.interval_hours
         if self.bridged:
-            bridge = self.bridge(z0, z1, context, self.sde(context))
+            bridge = self.bridge(z0, z1, context, self.sde(context, for_bridge=True))
             means = [self.settled(bridge(torch.zeros_like(z0), t), context, t)[0] for t in hours.tolist()]
             return self.normaliser.decode(torch.stack(means))
         ts = np.union1d([0.0, self.interval_hours], hours)

@@ -31,6 +31,15 @@ class Filter:
     def inverse(self, fields: Tensor) -> Tensor:
         return Filter(self.modes, 1 / self.gain, 1 / self.rest)(fields)
 
+    def log_size(self) -> Tensor:
+        """The logarithm of its determinant, for each cell: (channel, 1, 1)."""
+        kept = self.modes.kept
+        return (kept * self.gain.log().mean((0, 1, 3))[:, None] + (1 - kept) * self.rest.log())[..., None]
+
+    def with_unit_determinant(self) -> "Filter":
+        size = self.log_size()[..., 0].exp()
+        return Filter(self.modes, self.gain / size, self.rest / size)
+
     def deviation(self) -> Tensor:
         """The standard deviation of filtered white noise in each cell: (channel, y, x)."""
         modes, excess = self.modes, (self.gain - self.rest)[:, 0]

@@ -13,6 +13,7 @@ PROBE = 0.3  # the change of each setting from which its effect is measured
 RESTRAINT = (1e-4, 1e-3, 3e-3)  # penalties on the square of each setting, against that of log spread/skill
 LARGEST_MOVE = 1.5
 ROUNDS = 4
+SPECKLE = 0.2  # the weight of the short waves' log power, against that of log spread/skill
 CLOSE = 0.03
 
 
@@ -26,10 +27,12 @@ def calibrate(
     """Bring spread/skill towards 1 at all leads by Gauss-Newton steps, and return it as (lead, channel).
 
     The settings are those of `Noise`, for each channel. `long` gives the leads that `short` does not reach.
+    Noise in short waves is the cheapest spread, so a model that was trained for its spectra is held to them here too.
     If time runs out before their effects are measured, they stay as they were, and the result is None.
     """
     buffers = list(dynamics.calibration().values())
     later = long.intervals > short.intervals[-1]
+    spectral = bool(dynamics.blueprint.config.spectral_weight)
 
     def apply(settings: np.ndarray) -> None:
         for buffer, values in zip(buffers, settings, strict=True):
@@ -37,11 +40,12 @@ def calibrate(
 
     def misses(settings: np.ndarray) -> np.ndarray:
         apply(settings)
-        ratios = short(stepping)["spread_skill"]
+        scores = short(stepping)
         if later.any():
-            ratios = np.concatenate([ratios, long(stepping)["spread_skill"][later]])
+            scores = {name: np.concatenate([scores[name], rows[later]]) for name, rows in long(stepping).items()}
         with np.errstate(divide="ignore"):
-            return np.log(ratios)
+            spread = np.log(scores["spread_skill"])
+        return np.concatenate([spread, SPECKLE * scores["speckle"]]) if spectral else spread
 
     settings = np.stack([buffer.cpu().double().numpy() for buffer in buffers])
     measured = []
@@ -66,4 +70,4 @@ def calibrate(
         if np.square(result).sum() < np.square(best).sum():
             settings, best = settings + move, result
     apply(settings)
-    return np.exp(best)
+    return np.exp(best[: len(short.intervals) + later.sum()])

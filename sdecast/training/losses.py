@@ -40,7 +40,7 @@ class Batch:
 def matching_loss(dynamics: Dynamics, batch: Batch, stepping: Stepping) -> Tensor:
     """The path KL in nats per value. It takes no steps."""
     z0, z1 = batch.states.unbind(1)
-    sde = dynamics.sde(batch.context)
+    sde = dynamics.sde(batch.context, for_bridge=True)
     bridge = dynamics.bridge(z0, z1, batch.context, sde)
     return matching.loss(sde, bridge, weights=batch.weights, generator=batch.generators) / z0[0].numel()
 

@@ -39,6 +39,7 @@ class Validation:
         """Each score at the first `leads` leads, (lead, channel), in physical units. They are NaN after divergence.
 
         "spectral_error" is the mean size of the logarithm of the members' power over the truth's, in short waves.
+        "speckle" is that logarithm's mean over the shorter half of them.
         """
         mine = ranks.share(len(self.windows))
         size = max(1, batch_size(self.dynamics) // MEMBERS)
@@ -48,7 +49,10 @@ class Validation:
         terms, powers = zip(*(part for process in ranks.gathered(parts) for part in process), strict=True)
         with np.errstate(invalid="ignore", over="ignore"):
             ours, true = np.sum(powers, 0)
-            return finalise(np.concatenate(terms).mean(0)) | {"spectral_error": np.abs(np.log(ours / true)).mean(-1)}
+            excess = np.log(ours / true)
+            shortest = excess[..., excess.shape[-1] // 2 :]
+            spectral = {"spectral_error": np.abs(excess).mean(-1), "speckle": shortest.mean(-1)}
+            return finalise(np.concatenate(terms).mean(0)) | spectral
 
     def _terms(self, rows: range, intervals: np.ndarray, stepping: Stepping, tree: bool) -> tuple[np.ndarray, ...]:
         """The terms of these windows' scores, (window, lead, ...), and their members' and their truths' total power."""

@@ -1,12 +1,19 @@
 """What keeps members like weather: the envelope, the spectral term, and stages that never undo each other."""
 
+import copy
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
 
 import sdecast
+from sdecast.data.series import Series
+from sdecast.nets.given import Context
 from sdecast.training import loop
-from sdecast.training.validation import overall
+from sdecast.training.calibration import calibrate
+from sdecast.training.period import Period
+from sdecast.training.validation import Validation, overall
 from sdecast.verification.spectra import power_spectrum
 from tests.cast.conftest import TINY
 
@@ -69,3 +76,26 @@ def test_a_stage_that_wrecks_the_model_is_undone_and_goes_on_more_slowly(model, 
     sdecast.fit(weather, TINY, init_from=model, validation_starts=2, progress=True, **settings)
     assert starts == sorted(starts, reverse=True)
     assert "starts again at a lower learning rate" in capsys.readouterr().out
+
+
+def test_the_sde_for_a_bridge_has_the_same_noise_and_an_operator_of_determinant_one(model):
+    dynamics, cells = model.dynamics, torch.eye(72).view(72, 1, 6, 12).expand(-1, 2, -1, -1)
+    dynamics.noise.spectrum.data = torch.linspace(1, -1, 18).view(9, 2)
+    context = Context(torch.zeros(1, 2))
+    plain, balanced = (dynamics.sde(context, for_bridge) for for_bridge in (False, True))
+    noises = (sde.g(torch.tensor(1.0), cells[:1]) * sde.noise_operator(cells) for sde in (plain, balanced))
+    torch.testing.assert_close(*noises)
+    matrices = balanced.noise_operator(cells).flatten(2).transpose(0, 1)
+    assert matrices.slogdet().logabsdet.abs().max() < 1e-3
+
+
+def test_calibration_holds_a_model_that_is_trained_for_its_spectra_to_them(model, weather):
+    def speckle(weight):
+        dynamics = copy.deepcopy(model.dynamics)
+        dynamics.blueprint = replace(dynamics.blueprint, config=replace(model.config, spectral_weight=weight))
+        dynamics.noise.tilt -= 0.5
+        validate = Validation(dynamics, Period(Series.open(weather, model.layout, weather.time.values)), 8, 1)
+        assert calibrate(dynamics, model.stepping, validate, validate).shape == (1, 2)
+        return np.abs(validate(model.stepping)["speckle"])
+
+    assert (speckle(0.1) < 0.9 * speckle(0)).all()
