@@ -175,7 +175,7 @@ def compile(sde: Any, y0: Tensor, ts: Times, **keywords: Any) -> Callable[..., A
     """A solve that is prepared now, for an inner loop: `solve(y0, seed=None, first_member=0)` gives what `sdeint` does.
 
     `keywords` are those of `sdeint`. Tensors stay live: the SDE's may be updated or replaced, and get their gradients.
-    Its Python values are fixed, as under `jax.jit`: after changing one, compile again.
+    Its Python numbers are fixed, as under `jax.jit`: after changing one, compile again.
     """
     memory = Memory(fixed=True)
 

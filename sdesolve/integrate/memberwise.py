@@ -112,7 +112,7 @@ class Memberwise:
         moves: list[Move] = []
         self._dt = np.maximum(self._dt, controller.dt_min)
         while (t < limit).any():
-            end = step_end(t, self._dt, self.times[0], self.times[-1], limit)
+            end: np.ndarray = step_end(t, self._dt, self.times[0], self.times[-1], limit)
             middle = (t + end) / 2
             with torch.no_grad():
                 coarse = self._step(state, (t, end, output, 0))
@@ -120,7 +120,8 @@ class Memberwise:
             errors = controller.errors(state[0], coarse[0][None], fine[0][None])[0] * (t < limit)
             accepted = controller.accepts(errors, np.minimum(end - t, self._dt))
             self._dt = np.where(t < limit, controller.resized(errors, end - t, self._dt), self._dt)
-            middle, end = np.where(accepted, middle, t), np.where(accepted, end, t)
+            middle = np.where(accepted, middle, t)
+            end = np.where(accepted, end, t)
             if torch.is_grad_enabled():
                 moves += [(t, middle, output, 0), (middle, end, output, 0)]
             t, state = end, self._where(accepted, fine, state)

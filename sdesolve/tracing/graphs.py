@@ -69,7 +69,9 @@ def _graphs(parts: tuple[_Part, ...], dtype: str, matrix: bool) -> Graphs | list
             try:
                 outputs[part.name] = translate(context, part.renumbered(), state, _like_state(part.name, matrix))
             except Unfusable as reason:
-                refusals += [(part.name, *obstacle) for obstacle in reason.obstacles or [(None, str(reason))]]
+                refusals += [(part.name, call, why) for call, why in reason.obstacles]
+                if not reason.obstacles:
+                    refusals.append((part.name, None, str(reason)))
         if not refusals:
             return Graphs(outputs, context)
         attempts.append(refusals)

@@ -26,7 +26,7 @@ _INERT_BUILTINS = {"abs", "all", "any", "bool", "dict", "enumerate", "float", "i
 _INERT_BUILTINS |= {"max", "min", "pow", "range", "reversed", "round", "slice", "sum", "super", "tuple", "zip"}
 _INERT_MODULES = {"math", "numpy", "torch", "torch.autograd", "torch.func", "torch.linalg", "torch.special"}
 _INERT_MODULES |= {"torch.functional", "torch.nn", "torch.nn.functional"}
-_INERT_HOMES = {"math", "torch", "torch.autograd", "torch.autograd.grad_mode", "torch._functorch.apis"}
+_INERT_HOMES = {"math", "torch", "torch.autograd", "torch.autograd.grad_mode", "torch.func"}
 _INERT_HOMES |= {"torch._C._nn", "torch._C._linalg", "torch._C._special", "torch.functional", "torch.nn.functional"}
 _SETTINGS = "get_", "set_", "is_", "are_", "initial_"
 _LAYER_HOMES = "torch.nn.modules.", "sdesolve.equations.sde", "builtins", "abc"
@@ -167,7 +167,7 @@ class Guard:
         if cls in _HOLDERS:
             return _read_holder
         if cls in (Tensor, nn.Parameter):
-            return None if x.is_sparse or vars(x) else _read_tensor
+            return None if x.is_sparse or vars(x).keys() & reach.attributes else _read_tensor
         if isinstance(x, type):
             return _read_class
         if cls is types.ModuleType:

@@ -278,3 +278,17 @@ def test_a_compiled_drift_that_sets_the_grad_mode_leaves_the_callers_as_it_was(m
     with torch.no_grad():
         assert not solve(Y0).requires_grad and not torch.is_grad_enabled()
     assert solve(Y0).requires_grad == (mode is torch.enable_grad)
+
+
+@pytest.mark.parametrize("passed", [False, True])
+def test_repeats_of_a_drift_by_torch_func_follow_its_parameter(passed, problems):
+    rate = torch.tensor(0.5, dtype=F64, requires_grad=True)
+
+    def f(t, y):
+        if passed:
+            return -torch.func.grad(lambda y, rate: (rate.exp() * y**4).sum())(y, rate)
+        return -torch.func.vmap(torch.func.grad(lambda x: (rate * x**4).sum()))(y)
+
+    for _ in range(4):
+        rate.data.mul_(0.5)
+        assert_like_torch(SDE(f, lambda t, y: 0.1), Y0, [0, 1], [rate], ulps=2000, dt=1 / 64)

@@ -10,8 +10,8 @@ import contextlib
 import itertools
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -89,7 +89,7 @@ class _Routine:
         graph, self._graph = self._graph, None
         assert graph is not None
         graph.replay()
-        starts = itertools.chain(self._starts, itertools.repeat(0.0))
+        starts: Iterable[Any] = itertools.chain(self._starts, itertools.repeat(0.0))
         if not all(map(agree, map(_inexact, self._results), map(_inexact, expected), starts)):
             raise Unreplayable("its graph gave another result")
         self._graph = graph
@@ -118,7 +118,7 @@ def _copy(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
     for target, source in zip(targets, sources, strict=True):
         groups[target.dtype, source.dtype].append((target, source))
     for pairs in groups.values():
-        torch._foreach_copy_(*zip(*pairs, strict=True))
+        torch._foreach_copy_([target for target, _ in pairs], [source for _, source in pairs])
 
 
 def _by_row(tables: Sequence[Tensor]) -> list[Tensors]:

@@ -28,7 +28,7 @@ _UNSEEN = {
     *(Tensor.data_ptr, Tensor.untyped_storage, Tensor.storage, Tensor.__dlpack__),
     *(Tensor.numpy, Tensor.__array__, Tensor.tolist, Tensor.__repr__),
     *(Tensor.backward, torch.autograd.backward, Tensor.register_hook, Tensor.retain_grad),
-    *(Tensor.grad.__get__, Tensor.data.__set__, Tensor.__cuda_array_interface__.__get__),  # type: ignore[attr-defined]
+    *(Tensor.grad.__get__, Tensor.data.__set__, Tensor.__cuda_array_interface__.__get__),  # type: ignore[attr-defined, union-attr]
 }
 """What these do, or let a kernel do, does not pass through the dispatcher."""
 
@@ -174,7 +174,7 @@ def _require_own_graph(results: Tensors, scribe: Scribe) -> None:
     while pending:
         node: Any = pending.pop()
         if isinstance(node, torch.autograd.function.BackwardCFunction):
-            raise Unreplayable(f"its gradient runs Python, in {node.name()}")
+            raise Unreplayable(f"its gradient runs Python, in {type(node).__name__}")
         if hasattr(node, "variable") and not scribe.knows(node.variable):
             raise Unreplayable("it needs the gradient of a tensor on another device")
         following = {parent for parent, _ in node.next_functions if parent is not None} - seen
