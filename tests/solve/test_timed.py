@@ -82,6 +82,20 @@ def test_a_scheme_gets_each_function_at_each_of_its_times(name, method, backend)
     assert_like_torch(sde, y0, TS, inputs, tier="trajectory", backend=backend, method=method)
 
 
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_context_gets_its_gradient_from_both_stages_of_a_side_step(backend):
+    tensors = {"dtype": F64, "device": device_of(backend)}
+    knots, y0 = torch.linspace(0, 1, 7, **tensors), torch.rand(5, 3, **tensors)
+    context = torch.randn(7, 5, 3, **tensors, requires_grad=True)
+    network = nn.Sequential(nn.Linear(3, 16), nn.Tanh(), nn.Linear(16, 3)).to(**tensors)  # worth evaluating only once
+
+    def f(t, y):
+        return network(torch.special.i0(context[min(torch.searchsorted(knots, t), 6)] + t) * y.cos())
+
+    sde = SDE(f, lambda t, y: 0.3 * y, sde_type="stratonovich")
+    assert_like_torch(sde, y0, TS, [context], tier="trajectory", backend=backend, method="heun", dt=0.25)
+
+
 @pytest.mark.parametrize("members", [1, 3, 7])
 def test_a_context_is_right_when_the_batch_is_as_long_as_another_axis(members):
     sde, y0, inputs = problem("context", members=members)

@@ -198,9 +198,19 @@ class BackwardPass(ForwardPass):
                 program.add_total(*self.gradient_of(leaf, event), value[root])
         for name, root in adjoint.own.items():
             if name != "own":
-                row = self.table_row(name, event)
-                self.write(f"d_{name}", self.read(f"d_{name}", root.width, row) + value[root], row)
-                program.barrier()  # the next event may add to the same row
+                self.add_to_row(f"d_{name}", self.table_row(name, event), value[root])
+
+    def add_to_row(self, buffer: str, row: Node, value: Node) -> None:
+        """Add to each member's part of a row, which this event may have added to already, and the next may too.
+
+        Equal loads are one node, and are evaluated once. The index of a loop of one pass makes this load its own.
+        """
+
+        def add(zero: Node) -> None:
+            self.write(buffer, self.read(buffer, value.width, row + zero) + value, row)
+
+        self.program.loop(1, add)
+        self.program.barrier()
 
     def collect(self) -> None:
         """Move a stretch's parameter gradients into float64, so that long solves lose nothing to rounding."""
