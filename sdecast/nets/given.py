@@ -44,8 +44,19 @@ class Context:
         return self.of_members(torch.arange(len(self.clock), device=self.clock.device).repeat(times))
 
     def of_members(self, members: Tensor) -> "Context":
-        tensors = {name: getattr(self, name) for name in ("clock", "rows", "flipped", "hidden", "limits")}
-        return replace(self, **{name: x[members] for name, x in tensors.items() if x is not None})
+        """It names each field, since a drift that can reach `getattr` is too open-ended for a CUDA graph."""
+
+        def chosen(x: Tensor | None) -> Tensor | None:
+            return None if x is None else x[members]
+
+        return replace(
+            self,
+            clock=self.clock[members],
+            rows=chosen(self.rows),
+            flipped=chosen(self.flipped),
+            hidden=chosen(self.hidden),
+            limits=chosen(self.limits),
+        )
 
     def shown(self, fields: Tensor) -> Tensor:
         """Fields of (member, any number of times the channels, y, x), with 0 in the hidden channels."""
