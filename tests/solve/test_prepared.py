@@ -111,12 +111,12 @@ def test_any_change_between_repeats_takes_effect(change, problems, monkeypatch):
 
 
 def test_a_change_to_an_array_a_library_or_the_environment_takes_effect(monkeypatch):
-    array, long, names = np.ones(1), np.ones(10_000), {"rate": "GAIN"}
+    array, long, script = np.ones(1), np.ones(10_000), {"GAIN": 1.0, "names": {"rate": "GAIN"}}
     drifts = [
         (lambda t, y: -y * float(array[0]), lambda: array.fill(2)),
         (lambda t, y: -y * float(long[0]), lambda: long.fill(2)),
         (lambda t, y: -y * float(os.environ.get("RATE", "1")), lambda: monkeypatch.setenv("RATE", "2")),
-        (lambda t, y: -y * globals()[names["rate"]], lambda: monkeypatch.setitem(globals(), "GAIN", 2.0)),
+        (eval('lambda t, y: -y * globals()[names["rate"]]', script), lambda: script.update(GAIN=2.0)),
         (lambda t, y: -y * math.e, lambda: monkeypatch.setattr(math, "e", 3.0)),
     ]
     for f, change in drifts:
