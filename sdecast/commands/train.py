@@ -15,7 +15,7 @@ from . import cli
 
 RUNS = Path("runs")
 DEMO_DATA = RUNS / "sqg-demo.nc"
-DEMO_SIMULATION: dict[str, Any] = {"trajectories": 8, "days": 60, "spinup_days": 120}
+DEMO_SIMULATION: dict[str, Any] = {"trajectories": 16, "days": 80, "spinup_days": 120}
 DEMO_SCORING: dict[str, Any] = {"leads": "6h,12h,24h,48h,96h", "members": 8, "max_starts": 8}
 
 

@@ -6,9 +6,10 @@ from collections.abc import Callable
 from ..config.times import MONTH, SECOND, show_duration
 from ..forecasting.ensemble import batch_size
 from ..model.model import Model
+from ..nets.forecaster import Forecaster
 from ..storage import ranks
 from .budget import Budget
-from .calibration import calibrate
+from .calibration import Forecasts, calibrate
 from .debiasing import Debiasing
 from .loop import VALIDATIONS
 from .losses import MEMBERS
@@ -19,6 +20,7 @@ from .validation import STARTS, Validation
 
 LONG_HORIZON = 16  # intervals
 TUNING_COST, CALIBRATION_COST = 20, 7  # in validations of their own
+MANY = 6  # times the starts, for the forecasts that calibration scores only once
 STEP_GROWTH = 2  # A trained drift needs more solver steps than the untrained one that is timed.
 LEAST_STEPS = 10  # One step costs about as much as forecasting one interval from each state of its batch.
 
@@ -30,15 +32,17 @@ class Finishing:
         self.model, dynamics = model, model.dynamics
         self.short = Validation(dynamics, period, starts, model.config.horizon)
         self.stability = Validation(dynamics, period, max(1, starts // 3), LONG_HORIZON)
-        many_short = Validation(dynamics, period, 16 * starts // 3, 2, warped=True)
-        self.samples = many_short, Validation(dynamics, period, starts, LONG_HORIZON, warped=True)
+        self.few = _forecasts(dynamics, period, max(1, 2 * starts // 3))
+        many = _forecasts(dynamics, period, MANY * starts)
+        self.many = many if many.size() > self.few.size() else None
         self.debiasing = Debiasing(dynamics, training, starts)
         self.calibrating = model.config.calibrate and bool(dynamics.calibration())
 
     def calibration_cost(self) -> float:
         if not self.calibrating:
             return 0
-        return CALIBRATION_COST * sum(sample.size() for sample in self.samples) / self.short.size()
+        last = 0 if self.many is None else self.many.size()
+        return (CALIBRATION_COST * self.few.size() + last) / self.short.size()
 
     def debiasing_cost(self) -> float:
         return self.debiasing.size() / (MEMBERS * self.short.size())
@@ -57,13 +61,23 @@ class Finishing:
         step = f"{length / MONTH:.3g}mo" if model.layout.calendar.monthly else show_duration(length)
         say(f"Forecasts will use {model.stepping.method} with a step of {step}, in {dynamics.precision}.")
         if self.calibrating:
-            later = self.calibration_cost() / CALIBRATION_COST + self.debiasing_cost()
-            ratios = calibrate(dynamics, model.stepping, *self.samples, lambda: budget.is_spent(later))
+
+            def out_of_time(forecasts: Forecasts) -> bool:
+                return budget.is_spent(forecasts.size() / self.short.size() + self.debiasing_cost())
+
+            ratios = calibrate(dynamics, model.stepping, self.few, self.many, out_of_time)
             if ratios is None:
                 say("The minutes ran out before the noise was calibrated, so ensembles may be too narrow or too wide.")
             else:
-                say(f"Calibrated the noise: validation spread/skill is {ratios.min():.2f} to {ratios.max():.2f}.")
+                span = f"{ratios.min():.2f} to {ratios.max():.2f}"
+                say(f"Calibrated the noise: validation spread/skill is about {span}.")
         self.debiasing.run(model.stepping)
+
+
+def _forecasts(dynamics: Forecaster, period: Period, starts: int) -> Forecasts:
+    """So many long forecasts, and the short ones that cost half as much."""
+    short = Validation(dynamics, period, 4 * starts, 2, warped=True)
+    return Forecasts(short, Validation(dynamics, period, starts, LONG_HORIZON, warped=True))
 
 
 def affordable_starts(model: Model, training: Period, period: Period, budget: Budget) -> int:

@@ -11,7 +11,7 @@ import sdecast
 from sdecast.data.series import Series
 from sdecast.nets.given import Context
 from sdecast.training import loop
-from sdecast.training.calibration import calibrate
+from sdecast.training.calibration import Forecasts, calibrate
 from sdecast.training.period import Period
 from sdecast.training.validation import Validation, overall
 from sdecast.verification.spectra import power_spectrum
@@ -95,7 +95,7 @@ def test_calibration_holds_a_model_that_is_trained_for_its_spectra_to_them(model
         dynamics.blueprint = replace(dynamics.blueprint, config=replace(model.config, spectral_weight=weight))
         dynamics.noise.tilt -= 0.5
         validate = Validation(dynamics, Period(Series.open(weather, model.layout, weather.time.values)), 8, 1)
-        assert calibrate(dynamics, model.stepping, validate, validate).shape == (1, 2)
+        assert calibrate(dynamics, model.stepping, Forecasts(validate, validate)).shape == (1, 2)
         return np.abs(validate(model.stepping)["speckle"])
 
     assert (speckle(0.1) < 0.9 * speckle(0)).all()

@@ -13,7 +13,7 @@ import sdecast
 from sdecast.config.stepping import EVALUATIONS, Stepping
 from sdecast.data.series import Series
 from sdecast.training import losses, schedule
-from sdecast.training.calibration import calibrate
+from sdecast.training.calibration import Forecasts, calibrate
 from sdecast.training.optimisers import Muon
 from sdecast.training.period import Period
 from sdecast.training.tuning import tune
@@ -123,8 +123,25 @@ def test_calibration_repairs_noise_that_is_far_too_weak(model, weather):
     model.dynamics.noise.level.data -= 1.0
     validate = validation_of(model, weather, 1)
     assert validate(model.stepping)["spread_skill"].max() < 0.6
-    calibrate(model.dynamics, model.stepping, validate, validate)
+    calibrate(model.dynamics, model.stepping, Forecasts(validate, validate))
     np.testing.assert_allclose(validate(model.stepping)["spread_skill"], 1, atol=0.1)
+
+
+def test_calibration_ends_on_many_starts_so_a_few_odd_ones_do_not_decide_it(model, weather):
+    def forecasts(surprise):
+        """Four starts that have no past, with so much more than the weather to miss at their ends."""
+        data = weather.isel(time=[24, 25, 27, 28, 30, 31, 33, 34]).copy(deep=True)
+        for name, field in data.data_vars.items():
+            size = surprise * float(weather[name].diff("time").std())
+            field[1::2] += size * np.random.default_rng(0).normal(size=field[1::2].shape)
+        validate = Validation(model.dynamics, Period(Series.open(data, model.layout, data.time.values)), 4, 1)
+        return Forecasts(validate, validate)
+
+    few, many = forecasts(0), forecasts(0.2)
+    calibrate(model.dynamics, model.stepping, few)
+    assert many.short(model.stepping)["spread_skill"].max() < 0.8
+    calibrate(model.dynamics, model.stepping, few, many)
+    np.testing.assert_allclose(many.short(model.stepping)["spread_skill"], 1, atol=0.1)
 
 
 def test_tuning_picks_a_cheap_stepping_that_scores_as_a_fine_one_does(model, weather):
