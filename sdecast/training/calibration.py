@@ -38,7 +38,7 @@ class Forecasts:
         return self.short.size() + (self.long.size() if self.later.any() else 0)
 
     def misses(self, stepping: Stepping) -> np.ndarray:
-        """What should be 0, (row, channel): a large ensemble's log spread/skill by lead, and then the short waves' log power.
+        """What should be 0, (row, channel): a large ensemble's log spread/skill by lead, then short waves' log power.
 
         Noise in short waves is the cheapest spread, so a model that was trained for its spectra is held to them.
         """
