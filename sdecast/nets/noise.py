@@ -16,7 +16,7 @@ CALIBRATED = ("inflation", "growth", "tilt")
 MEMORY, HEAD_START = 4.0, 0.1  # intervals
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)  # torch.compile 2.11 cannot call a frozen one
 class Filter:
     """Multiplies each mode by its `gain`, (x mode, 1, channel, y mode), and what the modes miss by `rest`."""
 

@@ -16,7 +16,7 @@ class Root:
     """`scale` broadcasts to the state, and `correlation` is R."""
 
     scale: Tensor
-    correlation: Correlation = WHITE
+    correlation: Correlation
 
     @classmethod
     def of_matrix(cls, name: str, matrix: Tensor, state: torch.Size) -> Root:

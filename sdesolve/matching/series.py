@@ -11,6 +11,7 @@ from torch.distributions import Distribution, MultivariateNormal
 
 from ..checks import check_choice
 from .checks import NumericalError, broadcasts, require, require_finite, require_initial, require_layout, seen_entries
+from .correlation import WHITE
 from .linearisation import Blocks, Linearisation
 from .posterior import Gaussian, Motion, Posterior
 from .prior import Prior
@@ -61,7 +62,7 @@ def _mean_and_root(marginal: Belief, like: Tensor) -> tuple[Tensor, Root]:
     mean = marginal.mean.reshape(like.shape).to(like.dtype)
     root = _cholesky(marginal.covariance, len(like)).to(like.dtype)
     if root.shape[-1] == 1:
-        return mean, Root(root.reshape(like.shape))
+        return mean, Root(root.reshape(like.shape), WHITE)
     return mean, Root.of_matrix("The posterior's covariance", root, like.shape[1:])
 
 
