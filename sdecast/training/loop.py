@@ -103,8 +103,11 @@ class Trainer:
         self.dynamics.zero_grad()
         self.dynamics.load_state_dict(self.best)
         self.model.stepping = training_stepping(self.dynamics)
-        if at.best_stage == BEFORE_TRAINING or self.stages[at.best_stage].solves:
+        if not self._best_is_from_matching():
             self.dynamics.drop_posterior()
+
+    def _best_is_from_matching(self) -> bool:
+        return self.at.best_stage != BEFORE_TRAINING and not self.stages[self.at.best_stage].solves
 
     def _return_to_best(self) -> None:
         if self.best:
@@ -180,8 +183,11 @@ class Trainer:
         return score
 
     def _try_rate(self, stage: Stage) -> None:
-        """If the first steps have undone what was learned, go back, and spend the stage's time at a lower rate."""
-        if self.at.best_score is None:
+        """If the first steps have undone what was learned, go back, and spend the stage's time at a lower rate.
+
+        The weights of SDE Matching are far from those that the CRPS wants, and a setback on the way there soon passes.
+        """
+        if self.at.best_score is None or self._best_is_from_matching():
             return
         if self._keep_if_best(self._timed_validation(), self.at.stage) > self.at.best_score + SETBACK:
             self._return_to_best()

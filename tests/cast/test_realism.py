@@ -78,6 +78,13 @@ def test_a_stage_that_wrecks_the_model_is_undone_and_goes_on_more_slowly(model, 
     assert "starts again at a lower learning rate" in capsys.readouterr().out
 
 
+def test_the_stage_after_matching_keeps_its_rate_through_a_setback(weather, monkeypatch, capsys):
+    monkeypatch.setattr(loop, "SETBACK", -np.inf)  # Every trial fails.
+    settings = {"steps": [2, 5, 5], "matching_share": 0.5, "horizon": 2, "warm_up": 1, "validation_starts": 2}
+    sdecast.fit(weather, TINY, progress=True, **settings)
+    assert "CRPS over 6h made validation far worse" not in capsys.readouterr().out
+
+
 def test_the_sde_for_a_bridge_has_the_same_noise_and_an_operator_of_determinant_one(model):
     dynamics, cells = model.dynamics, torch.eye(72).view(72, 1, 6, 12).expand(-1, 2, -1, -1)
     dynamics.noise.spectrum.data = torch.linspace(1, -1, 18).view(9, 2)
