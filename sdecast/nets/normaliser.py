@@ -97,7 +97,7 @@ class Normaliser(nn.Module):
         if not self.warps:
             return fields
         channels = list(fields.unbind(-3))
-        for channel in map(int, self.warps):
+        for channel in [int(name) for name in self.warps]:
             channels[channel] = function(self.warp(channel), channels[channel])
         return torch.stack(channels, -3)
 
