@@ -38,11 +38,11 @@ def test_a_model_interpolates_as_before():
     assert_as_before(between.to_dataarray().values, "between")
 
 
-def test_the_packaged_model_forecasts_as_before():
+def test_the_model_that_it_packaged_forecasts_as_before():
     initial = sdecast.simulate_sqg(1, 1, spinup_days=0).isel(time=[0])
     y, x = np.meshgrid(*[np.arange(64) * np.pi / 32] * 2, indexing="ij")
     initial.theta.values[:] = 8 * np.cos(y) + 3 * np.sin(3 * x + 2 * y)
-    theta = sdecast.load("sqg", "cpu").forecast(initial, "1h", members=1).theta
+    theta = sdecast.load(HERE / "sqg", "cpu").forecast(initial, "1h", members=1).theta
     assert_as_before(theta.values[..., ::8, ::8], "sqg")
 
 

@@ -61,6 +61,7 @@ def main():
     initial = sdecast.simulate_sqg(1, 1, spinup_days=0).isel(time=[0])
     y, x = np.meshgrid(*[np.arange(64) * np.pi / 32] * 2, indexing="ij")
     initial.theta.values[:] = 8 * np.cos(y) + 3 * np.sin(3 * x + 2 * y)
+    shutil.copytree(Path(sdecast.__file__).parent / "models" / "sqg", HERE / "sqg")
     expected["sqg"] = sdecast.load("sqg", "cpu").forecast(initial, "1h", members=1).theta.values[..., ::8, ::8]
     np.savez(HERE / "expected.npz", **expected)
 
