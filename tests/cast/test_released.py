@@ -4,6 +4,7 @@ import shutil
 
 import numpy as np
 import pytest
+import torch
 import xarray as xr
 from torch.testing import assert_close
 
@@ -46,11 +47,16 @@ def test_the_model_that_it_packaged_forecasts_as_before():
     assert_as_before(theta.values[..., ::8, ::8], "sqg")
 
 
-def test_a_checkpoint_resumes_to_the_model_of_the_unbroken_run(tmp_path):
+def test_a_checkpoint_resumes_to_the_weights_of_the_unbroken_run(tmp_path):
     run = shutil.copytree(HERE / "unfinished", tmp_path / "run")
     main(["train", "--data", str(HERE / "store.zarr"), "--out", str(run), "--resume"])
     ours, theirs = (sdecast.load(folder, "cpu") for folder in (run, HERE / "globe"))
     assert [record["loss"] for record in ours.history] == pytest.approx([r["loss"] for r in theirs.history], rel=1e-3)
+    for model in ours, theirs:  # Calibration follows the last checkpoint, and is by each version's own method.
+        settings = list(model.dynamics.calibration().values())
+        assert torch.cat(settings).any()
+        for setting in settings:
+            setting.zero_()
     assert_close(ours.dynamics.state_dict(), theirs.dynamics.state_dict(), rtol=0, atol=2e-3)
 
 

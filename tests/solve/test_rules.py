@@ -190,7 +190,7 @@ def test_tables_of_every_length_are_read_right_and_get_their_gradients(dtype):
     assert_like_torch(sde, y0, [0, 0.1], tables, tier="trajectory")
 
 
-def test_large_steps_fuse_in_loops_unless_the_batch_is_too_small_for_them():
+def test_large_steps_fuse_in_loops_unless_the_batch_is_too_small_for_them(monkeypatch):
     net = torch.nn.Sequential(torch.nn.Linear(2, 40), torch.nn.Tanh(), torch.nn.Linear(40, 2)).double()
 
     def f(t, x):
@@ -199,6 +199,7 @@ def test_large_steps_fuse_in_loops_unless_the_batch_is_too_small_for_them():
 
     sde = sdesolve.SDE(f, lambda t, x: 0.1)
     assert_like_torch(sde, torch.randn(3, 50, 2).double(), [0, 0.1], list(net.parameters()), tier="trajectory")
+    monkeypatch.setattr("sdekernels.cpu.kernel.register_bits", lambda: 512)  # One member leaves 15 lanes idle.
     weights = torch.randn(1000, 1000)
     wide = sdesolve.SDE(lambda t, y: y @ weights, lambda t, y: 0.1)
     assert "larger batch" in sdesolve.explain(wide, torch.ones(1, 1000), [0, 1], method="euler").reason
