@@ -35,9 +35,9 @@ gpu-check:
 
 $(VENV)/.installed: setup.py
 	$(PYTHON) -m venv $(VENV)
-	$(VENV)/bin/pip install -q '$(TORCH)'
-	$(VENV)/bin/pip install -q -e '.[test]'
+	$(VENV)/bin/pip install -q --no-compile '$(TORCH)'
+	$(VENV)/bin/pip install -q --no-compile -e '.[test]'
 	touch $@
 
 $(OLDEST_TRITON): | $(VENV)/.installed
-	$(VENV)/bin/pip install -q --no-deps --target $@ 'triton==3.6.*; sys_platform == "linux"'
+	$(VENV)/bin/pip install -q --no-compile --no-deps --target $@ 'triton==3.6.*; sys_platform == "linux"'

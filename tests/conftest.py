@@ -1,3 +1,4 @@
+import gc
 import os
 import tempfile
 from importlib.util import find_spec
@@ -19,12 +20,19 @@ if find_spec("triton") and not torch.cuda.is_available():
         return interpreter.TensorHandle(result.astype(z.data.dtype), z.dtype.scalar)
 
     if tuple(map(int, triton.__version__.split(".")[:2])) < (3, 9):
-        interpreter.InterpreterBuilder.create_fma = _fma
+        builder = interpreter.InterpreterBuilder
+        builder.create_fma = _fma
+        builder.create_minnumf = lambda self, x, y: self.binary_op(x, y, np.fmin)  # A card's skip a NaN.
+        builder.create_maxnumf = lambda self, x, y: self.binary_op(x, y, np.fmax)
 _cache = tempfile.TemporaryDirectory()
 os.environ.setdefault("SDESOLVE_CACHE", _cache.name)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection walks all that torch and Numba have imported
 
 
 @pytest.fixture(autouse=True)
