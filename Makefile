@@ -1,19 +1,28 @@
 PYTHON ?= python3
 VENV ?= .venv
-# Which torch to install, such as TORCH=torch==2.13.0.
+# Which torch to install, such as TORCH=torch==2.15.0.
 TORCH ?= torch
+# Which tests to run, such as TESTS=tests/matching.
+TESTS ?=
 
-# The oldest Triton that is supported goes in a folder of its own. It hides less of a kernel's faults than the newest.
-export OLDEST_TRITON ?= $(abspath $(VENV))/oldest-triton
+# The oldest torch that is supported brings Triton 3.6, which hides less of a kernel's faults than the newest.
+# Neither has a build for Python 3.15, and Triton 3.6's interpreter fails with NumPy 2.4.
+OLDEST = PYTHON=python3.14 VENV=.venv-oldest TORCH='torch==2.11.0 numpy==2.3.5'
 
-.PHONY: demo test lint bench gpu-count gpu-check
+# The install compiles no bytecode, since little of torch is ever imported. What is imported must be cached.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo test test-oldest lint bench count gpu-count gpu-check
 
 demo: $(VENV)/.installed
 	$(VENV)/bin/python -m sdecast.train
 
 # One thread a process: two test processes with spinning OpenMP threads would slow each other many times over.
-test: $(VENV)/.installed $(OLDEST_TRITON)
-	OMP_NUM_THREADS=1 $(VENV)/bin/python -m pytest -q -n 2 --dist worksteal
+test: $(VENV)/.installed
+	OMP_NUM_THREADS=1 $(VENV)/bin/python -m pytest -q -n 2 --dist worksteal $(TESTS)
+
+test-oldest:
+	$(MAKE) test $(OLDEST)
 
 lint: $(VENV)/.installed
 	$(VENV)/bin/ruff check .
@@ -24,10 +33,13 @@ bench: $(VENV)/.installed
 	$(VENV)/bin/pip install -q -e '.[peers]'
 	$(VENV)/bin/python -m pytest benchmarks/ --benchmark-only
 
-# Needs no GPU. KERNELS picks some by name.
-gpu-count: $(VENV)/.installed $(OLDEST_TRITON)
-	PYTHONPATH=$(OLDEST_TRITON) $(VENV)/bin/python -m benchmarks.gpu_count $(KERNELS)
+count: $(VENV)/.installed
 	$(VENV)/bin/python -m benchmarks.gpu_count $(KERNELS)
+
+# Counts on both Tritons, and needs no GPU. KERNELS picks some by name.
+gpu-count:
+	$(MAKE) count $(OLDEST)
+	$(MAKE) count
 
 # Uses the torch that $(PYTHON) already has, and installs nothing. STAGES picks among those of docs/gpu.md.
 gpu-check:
@@ -35,9 +47,5 @@ gpu-check:
 
 $(VENV)/.installed: setup.py
 	$(PYTHON) -m venv $(VENV)
-	$(VENV)/bin/pip install -q --no-compile '$(TORCH)'
-	$(VENV)/bin/pip install -q --no-compile -e '.[test]'
+	$(VENV)/bin/pip install -q --no-compile $(TORCH) -e '.[test]'
 	touch $@
-
-$(OLDEST_TRITON): | $(VENV)/.installed
-	$(VENV)/bin/pip install -q --no-compile --no-deps --target $@ 'triton==3.6.*; sys_platform == "linux"'

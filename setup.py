@@ -14,7 +14,7 @@ setup(
     long_description=Path(__file__).with_name("README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",
     license="MIT",
-    python_requires=">=3.11",
+    python_requires=">=3.12",  # as on GPU hosts with torch 2.11, which has no build for 3.15
     packages=packages,
     package_dir={"sdekernels": "kernels/sdekernels"},
     package_data={"": ["py.typed", "*.html"], "sdecast": ["models/*/*"]},

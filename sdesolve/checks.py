@@ -6,14 +6,14 @@ import functools
 import math
 import os
 from collections.abc import Collection, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import torch
 
 from sdekernels import unavailable
 
-Times: TypeAlias = torch.Tensor | np.ndarray | Sequence[Any]
+type Times = torch.Tensor | np.ndarray | Sequence[Any]
 
 
 def check_choice(name: str, value: object, choices: Collection[object]) -> None:

@@ -1,15 +1,15 @@
 """The type aliases that programs import from `torchsde.types`."""
 
 from collections.abc import Callable, Sequence  # noqa: F401
-from typing import Any, Dict, Optional, Tuple, TypeAlias, Union  # noqa: F401, UP035
+from typing import Any, Dict, Optional, Tuple, Union  # noqa: F401, UP035
 
 from torch import Size, Tensor
 from torch.nn import Module
 
-Tensors: TypeAlias = Sequence[Tensor]
-TensorOrTensors: TypeAlias = Tensor | Tensors
-Scalar: TypeAlias = float | Tensor
-Vector: TypeAlias = Sequence[float] | Tensor
-Modules: TypeAlias = Sequence[Module]
-ModuleOrModules: TypeAlias = Module | Modules
-Sizes: TypeAlias = Sequence[Size]
+Tensors = Sequence[Tensor]
+TensorOrTensors = Tensor | Tensors
+Scalar = float | Tensor
+Vector = Sequence[float] | Tensor
+Modules = Sequence[Module]
+ModuleOrModules = Module | Modules
+Sizes = Sequence[Size]

@@ -35,6 +35,10 @@ def pytest_collection_finish():
     gc.freeze()  # or every full collection walks all that torch and Numba have imported
 
 
+def pytest_unconfigure():
+    gc.unfreeze()
+
+
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)

@@ -12,6 +12,8 @@ import torch
 import sdesolve
 
 needs_triton = pytest.mark.skipif(find_spec("triton") is None, reason="Triton is not installed")
+HAS_TORCHSCRIPT = hasattr(torch.jit, "script")
+needs_torchscript = pytest.mark.skipif(not HAS_TORCHSCRIPT, reason="this torch has no TorchScript")
 BACKENDS = ["numba", pytest.param("triton", marks=needs_triton)]
 
 

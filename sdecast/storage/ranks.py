@@ -4,12 +4,11 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from datetime import timedelta
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor, distributed
 
-T = TypeVar("T")
 PATIENCE = timedelta(hours=24)  # One process may finish its share of a long job well before another.
 
 _cards: Any = None  # the group that adds up tensors on GPUs; None is torch's default group
@@ -71,7 +70,7 @@ def _exchange() -> Iterator[None]:
         raise ConnectionError(message) from error
 
 
-def gathered(value: T) -> list[T]:
+def gathered[T](value: T) -> list[T]:
     """Every process's `value`, in the order of the ranks. It returns once all have called it."""
     if count() == 1:
         return [value]
@@ -81,7 +80,7 @@ def gathered(value: T) -> list[T]:
     return values
 
 
-def on_all(task: Callable[[], T]) -> list[T]:
+def on_all[T](task: Callable[[], T]) -> list[T]:
     """Every process's result of `task`. An error in one is raised in all, so that none is left waiting."""
     try:
         result = task()
@@ -95,13 +94,13 @@ def on_all(task: Callable[[], T]) -> list[T]:
     return list(results)
 
 
-def on_first(task: Callable[[], T]) -> T:
+def on_first[T](task: Callable[[], T]) -> T:
     """Run `task` in the first process alone. Every process gets its result, or raises its error."""
     return cast(T, on_all(task if rank() == 0 else lambda: None)[0])
 
 
 @contextmanager
-def held_by_first(context: AbstractContextManager[T]) -> Iterator[T]:
+def held_by_first[T](context: AbstractContextManager[T]) -> Iterator[T]:
     """Enter `context`, such as the claim on an output, in the first process on behalf of all."""
     with ExitStack() as stack:
         yield on_first(lambda: stack.enter_context(context))

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import warnings
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-Floats: TypeAlias = Any
+type Floats = Any
 """One NumPy number, or one for each member."""
 
 

@@ -10,12 +10,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
-
-Group = TypeVar("Group", bound=tuple)
 
 TAYLOR_ORDER, TAYLOR_REACH = 8, 0.5  # the series is good to 1e-6 while |A| dt is below its reach
 
@@ -89,7 +87,7 @@ class Stretch(NamedTuple):
         return (shrinking + (weight * second_moment).sum((1, 2))) / 2
 
 
-def each(function: Callable[..., Any], first: Group, *others: Group) -> Group:
+def each[Group: tuple](function: Callable[..., Any], first: Group, *others: Group) -> Group:
     """`function` of every tensor in one of the tuples above, and of its counterparts in `others`."""
     parts = [
         function(*group) if isinstance(group[0], Tensor) else each(function, *group)
@@ -98,12 +96,12 @@ def each(function: Callable[..., Any], first: Group, *others: Group) -> Group:
     return cast(Group, getattr(first, "_make", tuple)(parts))
 
 
-def _parts(group: Group, head: int) -> tuple[Group, Group]:
+def _parts[Group: tuple](group: Group, head: int) -> tuple[Group, Group]:
     """The first `head` rows, and the rest."""
     return each(lambda x: x[:head], group), each(lambda x: x[head:], group)
 
 
-def _joined(*groups: Group) -> Group:
+def _joined[Group: tuple](*groups: Group) -> Group:
     return each(lambda *parts: torch.cat(parts), *groups)
 
 

@@ -11,14 +11,14 @@ from __future__ import annotations
 import operator
 import struct
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import torch
 
 from sdekernels import MAX_SIZE, Keys, backend_for
 
-Seed: TypeAlias = int | Sequence[int] | np.ndarray | torch.Tensor | None
+type Seed = int | Sequence[int] | np.ndarray | torch.Tensor | None
 
 BACKWARDS, SIDE = 4, 8
 COUNTER_LIMIT = 1 << 32

@@ -23,7 +23,7 @@ ANY_LAYER |= {"train", "eval", "state_dict", "functional_call"}
 ANY_VARIABLE = {"globals", "eval", "exec"}
 """Code that uses one of these may reach any of its globals."""
 
-_LITERAL_CALL = re.compile(r"LOAD_GLOBAL LOAD_\w+ (LOAD_ATTR )*LOAD_CONST (LOAD_\w+ )?(PRE)?CALL")
+_LITERAL_CALL = re.compile(r"LOAD_GLOBAL LOAD_\w+ (LOAD_ATTR )*LOAD_CONST (?P<default>LOAD_\w+ )?CALL")
 
 
 class Lookups(NamedTuple):
@@ -35,7 +35,12 @@ class Lookups(NamedTuple):
 
 def _is_literal_getattr(instructions: Sequence[dis.Instruction]) -> bool:
     """Whether they begin with a call such as `getattr(self.config, "rate", 1.0)`, which names its attribute."""
-    return instructions[0].argval == "getattr" and bool(_LITERAL_CALL.match(" ".join(x.opname for x in instructions)))
+    match = _LITERAL_CALL.match(" ".join(x.opname for x in instructions))
+    if instructions[0].argval != "getattr" or match is None:
+        return False
+    # One instruction may load two variables, and the call may be a method's. Either shows in the count of arguments.
+    call = instructions[match[0].count(" ")]
+    return call.arg == (3 if match["default"] else 2)
 
 
 @functools.lru_cache(4096)

@@ -10,6 +10,7 @@ from __future__ import annotations
 import array
 import builtins
 import collections
+import contextlib
 import contextvars
 import datetime
 import functools
@@ -71,11 +72,13 @@ _OUTSIDE_WORLD = {
 """Clocks, fresh entropy and files: what they give leaves no trace in any object."""
 
 _ONLOOKERS = {"__init__", "__post_init__", "__repr__", "__str__", "__eq__", "__hash__", "__del__", "__copy__"}
-_ONLOOKERS |= {"__deepcopy__", "__getstate__", "__setstate__", "__reduce__", "__reduce_ex__"}
+_ONLOOKERS |= {"__deepcopy__", "__getstate__", "__setstate__", "__reduce__", "__reduce_ex__", "__annotate_func__"}
 """Methods that name all of an instance's attributes, as a dataclass's do, and call none of them in a solve."""
 
 _UNWATCHED = "modules", "stdout", "stderr"
 """The attributes of `sys` that are never followed."""
+
+_LAZY_IMPORT: Any = getattr(types, "LazyImportType", ())  # from Python 3.15 on
 
 _KINDS: tuple[tuple[Any, str], ...] = (
     (nn.UninitializedParameter | nn.UninitializedBuffer, "lazy layer"),
@@ -89,6 +92,7 @@ _KINDS: tuple[tuple[Any, str], ...] = (
     (types.BuiltinFunctionType, "builtin"),
     (types.CellType, "cell"),
     (types.ModuleType, "module"),
+    (_LAZY_IMPORT, "lazy import"),
     (type, "class"),
     (random.SystemRandom, "source of entropy"),
     (random.Random | np.random.RandomState | np.random.BitGenerator | torch.Generator, "generator"),
@@ -105,7 +109,13 @@ _KINDS: tuple[tuple[Any, str], ...] = (
 LASTING = "iterator", "lazy layer", "queue", "thread"
 """Kinds whose changes cannot be undone."""
 
-OPAQUE = "TorchScript function", "compiled extension", "source of entropy", "clock, file or source of entropy"
+OPAQUE = (
+    "TorchScript function",
+    "compiled extension",
+    "lazy import",
+    "source of entropy",
+    "clock, file or source of entropy",
+)
 """Kinds that work out of sight."""
 
 
@@ -167,6 +177,14 @@ def _setting(x: contextvars.ContextVar | threading.Event) -> Any:
         return x.get()
     except LookupError:
         return None
+
+
+def _finish_imports(scope: dict[str, Any], names: Iterable[str]) -> None:
+    """Load what `lazy import` has put off, as the first use would, so that its state is seen before that use."""
+    for name in names:
+        if isinstance(scope.get(name), _LAZY_IMPORT):
+            with contextlib.suppress(ImportError):  # It may serve a branch that is never taken.
+                scope[name] = scope[name].resolve()
 
 
 def _contents(x: Any) -> Iterable[Any]:
@@ -385,6 +403,7 @@ class Reach:
         variables = lookups.variables
         if not variables.isdisjoint(ANY_VARIABLE):
             variables |= {name for name in scope if not name.startswith("__")}
+        _finish_imports(scope, variables)
         self.found["names"].append(Names(scope, variables))
         parts = [scope[name] if name in scope else vars(builtins).get(name) for name in variables]
         parts += [sys.modules.get(name) for name in lookups.imports]

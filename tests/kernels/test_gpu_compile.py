@@ -1,8 +1,6 @@
-"""What the compiled kernels cost, by the count of their instructions, on the installed Triton and on the oldest."""
+"""What the compiled kernels cost, by the count of their instructions. `make test-oldest` counts on Triton 3.6."""
 
 import json
-import os
-import sys
 
 import pytest
 import torch
@@ -25,20 +23,12 @@ BUDGETS = {
 }
 
 
-def compiled(call, triton):
-    paths = sys.path
-    if triton == "oldest":
-        folder = os.environ.get("OLDEST_TRITON", "")
-        if not os.path.isdir(folder):
-            pytest.skip("`make test` installs the oldest Triton, and names its folder in $OLDEST_TRITON")
-        paths = [folder, *paths]
-    code = f"from tests.kernels.gpu_programs import *; {call}"
-    return json.loads(python(code, TRITON_INTERPRET="0", PYTHONPATH=os.pathsep.join(paths)))
+def compiled(call):
+    return json.loads(python(f"from tests.kernels.gpu_programs import *; {call}", TRITON_INTERPRET="0"))
 
 
-@pytest.mark.parametrize("triton", ["installed", "oldest"])
-def test_time_loops_keep_to_their_budgets(triton):
-    found = compiled(f"print_counts({[*BUDGETS, 'gradient of MLP']}, 90)", triton)
+def test_time_loops_keep_to_their_budgets():
+    found = compiled(f"print_counts({[*BUDGETS, 'gradient of MLP']}, 90)")
     counts = {name: Count(*figures) for name, figures in found.items()}
     for name, (instructions, barriers) in BUDGETS.items():
         assert 100 < counts[name].instructions <= instructions, name
@@ -46,15 +36,15 @@ def test_time_loops_keep_to_their_budgets(triton):
     assert counts["MLP"].instructions < counts["gradient of MLP"].instructions <= 4.5 * counts["MLP"].instructions
 
 
-@pytest.mark.parametrize(("triton", "architecture"), [("installed", 90), ("oldest", 80)])
-def test_every_kind_of_kernel_compiles_and_stays_on_the_chip(triton, architecture):
-    found = compiled(f"print_compiled({architecture})", triton)
+@pytest.mark.parametrize("architecture", [80, 90])
+def test_every_kind_of_kernel_compiles_and_stays_on_the_chip(architecture):
+    found = compiled(f"print_compiled({architecture})")
     assert found["fit"] and found["compiled once"]
     assert found["quotients and roots"] == ["div.rn.f32", "sqrt.approx.ftz.f32", "sqrt.rn.f32"]  # the noise's is rough
 
 
 def test_the_gradient_of_layers_128_wide_stays_on_the_chip():
-    assert compiled("print_wide_fits(90)", "installed")
+    assert compiled("print_wide_fits(90)")
 
 
 def test_a_kernel_is_fitted_to_the_card_that_holds_the_data(monkeypatch):

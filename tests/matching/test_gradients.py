@@ -10,6 +10,7 @@ from torch.testing import assert_close
 
 from sdesolve import matching
 from sdesolve.equations.derivatives import with_rates
+from tests.support import needs_torchscript
 
 LAYERS = {
     "LayerNorm": lambda: nn.LayerNorm([2, 8]),
@@ -122,7 +123,7 @@ class Skip(nn.Module):
     [
         (lambda: nn.BatchNorm1d(2), "batch statistics"),
         (Skip, "once-differentiable"),
-        (lambda: torch.jit.script(nn.LayerNorm(8)), "TorchScript"),
+        pytest.param(lambda: torch.jit.script(nn.LayerNorm(8)), "TorchScript", marks=needs_torchscript),
     ],
 )
 def test_a_layer_that_would_be_silently_wrong_is_refused(layer, message, place, make_sde):

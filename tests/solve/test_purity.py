@@ -8,6 +8,7 @@ import math
 import os
 import queue
 import random
+import sys
 import threading
 import time
 import types
@@ -24,7 +25,7 @@ from torch.autograd import Variable
 
 import sdesolve
 from sdesolve import SDE, sdeint
-from tests.support import assert_close
+from tests.support import HAS_TORCHSCRIPT, assert_close
 
 STEPS, DT = 80, 1 / 64
 
@@ -61,13 +62,11 @@ def assert_as_plain_stepping(make, **options):
         assert_close(found, expected, 2000)
 
 
-@torch.jit.script
-def scripted_slice(y: torch.Tensor) -> torch.Tensor:
+def whole_slice(y: torch.Tensor) -> torch.Tensor:
     return y[:, :]
 
 
-@torch.jit.script
-def scripted_test(y: torch.Tensor) -> bool:
+def is_low(y: torch.Tensor) -> bool:
     return bool(y.min() < 0.3)
 
 
@@ -254,8 +253,6 @@ IMPURITIES = {
     "Tensor": lambda f: lambda t, y: f(t, torch.Tensor(y)),
     "as_subclass": lambda f: lambda t, y: f(t, y.as_subclass(torch.Tensor)),
     "dlpack": lambda f: lambda t, y: f(t, torch.from_dlpack(torch.utils.dlpack.to_dlpack(y.detach()))),
-    "scripted slice": lambda f: lambda t, y: f(t, scripted_slice(y)),
-    "scripted test": lambda f: lambda t, y: f(t, y) + float(scripted_test(y)),
     "closure": in_a_closure,
     "dict": counting(lambda: {"a": [{"n": 0}]}, lambda s: bump(s["a"][0], "n")),
     "defaultdict": counting(lambda: collections.defaultdict(int), lambda s: bump(s, "n")),
@@ -311,6 +308,10 @@ IMPURITIES = {
     "later, in Python": later_in_python,
     "at another state": at_another_state,
 }
+if HAS_TORCHSCRIPT:
+    scripted_slice, scripted_test = torch.jit.script(whole_slice), torch.jit.script(is_low)
+    IMPURITIES["scripted slice"] = lambda f: lambda t, y: f(t, scripted_slice(y))
+    IMPURITIES["scripted test"] = lambda f: lambda t, y: f(t, y) + float(scripted_test(y))
 
 
 def decay(t, y):
@@ -453,6 +454,32 @@ def test_a_dataclass_may_hold_a_sampler_beside_its_drift():
     assert sdesolve.explain(SDE(lambda t, y: setup.drift(t, y), decay), torch.ones(3, 2), [0, 1]).tier == "trajectory"
 
 
+def test_the_annotations_of_a_class_are_not_part_of_its_drift():
+    class Model(sdesolve.SDEIto):
+        sampler: np.random.Generator
+
+        def f(self, t, y):
+            return -y
+
+        g = f
+
+    assert sdesolve.explain(Model("diagonal"), torch.ones(3, 2), [0, 1]).tier == "trajectory"
+
+
+@pytest.mark.skipif(sys.version_info < (3, 15), reason="`lazy import` is new in Python 3.15")
+def test_a_lazy_import_fuses_if_it_is_pure_and_is_stepped_if_not(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "rates.py").write_text("RATE, calls = 2, []\ndef counted(): calls.append(0); return len(calls) / 80")
+
+    def drift(rate):
+        sys.modules.pop("rates", None)
+        exec(f"lazy import rates\ndef f(t, y): return -y * {rate}", scope := {"__name__": "script"})
+        return scope["f"]
+
+    assert sdesolve.explain(SDE(drift("rates.RATE"), decay), torch.ones(3, 2), [0, 1]).tier == "trajectory"
+    assert_as_plain_stepping(lambda: drift("rates.counted()"))
+
+
 def test_asking_how_a_solve_runs_changes_nothing():
     counter, state = Counter(), random.getstate()
     sde = SDE(lambda t, y: counter() * random.random() * y, lambda t, y: counter() * y)
@@ -532,6 +559,8 @@ def test_strings_and_named_lookups_do_not_reach_the_rest_of_a_model(rate):
         lambda model: next(model.children()),
         lambda model, name="net": model.get_submodule(name),
         lambda model, name="et": getattr(model, "n" + name),
+        lambda model, name="net": getattr(model, name, "absent"),
+        lambda model, name="net": getattr(model.to("cpu"), name),
     ],
 )
 def test_a_layer_that_is_found_without_its_name_is_watched(find):

@@ -17,7 +17,7 @@ from sdesolve.tracing.graphs import graphs_of
 from sdesolve.tracing.symbols import Unfusable
 from sdesolve.tracing.trace import snapshot_for_trial, trace
 from sdesolve.tracing.translate import pack
-from tests.support import BACKENDS, assert_close, assert_like_torch, device_of
+from tests.support import BACKENDS, assert_close, assert_like_torch, device_of, needs_torchscript
 
 
 def assigned(t, y, p):
@@ -322,6 +322,7 @@ def test_what_cannot_fuse_exactly_takes_the_next_tier_and_says_why(f, reason):
     assert_close(*results)
 
 
+@needs_torchscript
 @pytest.mark.filterwarnings("ignore")
 def test_torchscript_is_not_mistaken_for_a_constant():
     net = torch.jit.trace(nn.Linear(3, 3), torch.ones(4, 3))

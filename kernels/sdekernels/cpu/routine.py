@@ -13,14 +13,14 @@ import os
 import sys
 from collections.abc import Callable, Sequence
 from importlib.metadata import version
-from typing import Any, TypeAlias
+from typing import Any
 
 import llvmlite.binding as llvm
 import numpy as np
 
 from . import cache, threads
 
-Write: TypeAlias = Callable[[Any, Any, Any, Any], int]
+type Write = Callable[[Any, Any, Any, Any], int]
 """`write(builder, worker, scratch, arguments)` prints one worker's code, and returns the bytes of scratch it needs."""
 
 

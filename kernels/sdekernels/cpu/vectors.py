@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 from llvmlite import ir
@@ -12,7 +12,7 @@ from numba.core import cgutils
 
 from ..ir.graph import BITS
 
-Value: TypeAlias = Any  # llvmlite's classes carry no type information
+type Value = Any  # llvmlite's classes carry no type information
 I32, I64 = ir.IntType(32), ir.IntType(64)
 
 

@@ -11,9 +11,9 @@ import operator
 import threading
 import weakref
 from collections.abc import Callable, Container, Iterable, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
-Operand: TypeAlias = "Node | float"
+type Operand = Node | float
 
 NARROW = 8
 """Values up to this wide are kept component by component, in registers."""

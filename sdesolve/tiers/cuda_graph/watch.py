@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Collection
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
-
-Result = TypeVar("Result")
 
 _aten = torch.ops.aten
 _COPIES = _aten._to_copy, _aten.to, _aten.copy_
@@ -70,7 +68,7 @@ class Watch(TorchDispatchMode):
         """Code under `torch.compile` stays compiled."""
         return True
 
-    def record(self, function: Callable[[], Result]) -> Result:
+    def record[Result](self, function: Callable[[], Result]) -> Result:
         torch.clear_autocast_cache()  # a graph must make its own casts of the weights, and keep them to itself
         try:
             with self:
