@@ -58,7 +58,7 @@ setup(
             "diffusers",
             "scoringrules",
         ],
-        "peers": ["jax", "diffrax", "pyfftw"],
+        "peers": ["jax", "diffrax", "pyfftw; python_version < '3.15'"],
     },
     entry_points={"console_scripts": ["sdecast = sdecast.__main__:main"]},
 )

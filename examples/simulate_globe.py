@@ -1,11 +1,12 @@
 """Simulate the atmosphere that the packaged model "globe" is trained on.
 
 jcm runs SPEEDY's physics on a spectral core, at T31 with 8 levels, real orography and climatological seas. It needs
-JAX, so give it an environment of its own:
+JAX and Python 3.14, so give it an environment of its own:
 
-    python -m venv jcm && jcm/bin/pip install jcm==3.1.0 && jcm/bin/python examples/simulate_globe.py --out simulated
+    python3.14 -m venv jcm && jcm/bin/pip install jcm==3.1.0
+    jcm/bin/python examples/simulate_globe.py --out simulated
 
-That writes `static.nc`, and a file in `states/` for every 120 days, as it goes. A file takes 45 s of one core.
+That writes `static.nc`, and a file in `states/` for every 120 days, as it goes. A file takes a minute or two of one core.
 """
 
 import argparse
@@ -83,7 +84,7 @@ def write(data: xr.Dataset, path: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--out", type=Path, required=True, help="A new folder.")
-    parser.add_argument("--files", type=int, default=10, help=f"How many files of {FILE_DAYS} days to write.")
+    parser.add_argument("--files", type=int, default=33, help=f"How many files of {FILE_DAYS} days to write.")
     parser.add_argument("--hours", type=int, default=6, choices=[1, 2, 3, 6, 12, 24], help="Between saved states.")
     options = parser.parse_args()
     (options.out / "states").mkdir(parents=True)
