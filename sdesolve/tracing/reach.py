@@ -187,13 +187,16 @@ def _finish_imports(scope: dict[str, Any], names: Iterable[str]) -> None:
                 scope[name] = scope[name].resolve()
 
 
+_bytes_of = functools.lru_cache(4096)(marshal.dumps)  # Without the cache, equal code may give other bytes.
+
+
 def _contents(x: Any) -> Iterable[Any]:
     """What tells an object from another of its class, apart from the attributes that are looked up by name."""
     layout = layout_of(type(x))
     if layout.kind == "setting":
         return (_setting(x),)
     if isinstance(x, types.FunctionType):
-        return marshal.dumps(x.__code__, 0), x.__defaults__, x.__kwdefaults__, *(x.__closure__ or ())
+        return _bytes_of(x.__code__), x.__defaults__, x.__kwdefaults__, *(x.__closure__ or ())
     if layout.kind in ("builtin", "class", "module"):
         return getattr(x, "__qualname__", x.__name__), getattr(x, "__module__", None), getattr(x, "__self__", None)
     if isinstance(x, nn.Module):

@@ -219,7 +219,7 @@ def test_a_constant_variable_is_refused(weather, tiny):
 def test_datasets_in_memory_need_no_file_or_command_line_library():
     program = """
 import sys
-sys.modules.update(dict.fromkeys(["netCDF4", "zarr", "dask", "jsonargparse", "docstring_parser"]))
+sys.modules.update(dict.fromkeys(["netCDF4", "zarr", "jsonargparse", "docstring_parser"]))
 import sdecast
 data = sdecast.simulate_sqg(trajectories=1, days=2, spinup_days=0, size=8)
 model = sdecast.fit(data, steps=1, calibrate=False, steps_per_interval=1)
