@@ -2,6 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 # Which torch to install, such as TORCH=torch==2.15.0.
 TORCH ?= torch
+INSTALL ?= $(VENV)/bin/pip install -q --no-compile
 # Which tests to run, such as TESTS=tests/matching.
 TESTS ?=
 
@@ -30,7 +31,7 @@ lint: $(VENV)/.installed
 	$(VENV)/bin/mypy
 
 bench: $(VENV)/.installed
-	$(VENV)/bin/pip install -q -e '.[peers]'
+	$(INSTALL) -e '.[peers]'
 	$(VENV)/bin/python -m pytest benchmarks/ --benchmark-only
 
 count: $(VENV)/.installed
@@ -47,5 +48,5 @@ gpu-check:
 
 $(VENV)/.installed: setup.py
 	$(PYTHON) -m venv $(VENV)
-	$(VENV)/bin/pip install -q --no-compile $(TORCH) -e '.[test]'
+	$(INSTALL) $(TORCH) -e '.[test]'
 	touch $@

@@ -6,7 +6,7 @@ JAX and Python 3.14, so give it an environment of its own:
     python3.14 -m venv jcm && jcm/bin/pip install jcm==3.1.0
     jcm/bin/python examples/simulate_globe.py --out simulated
 
-That writes `static.nc`, and a file in `states/` for every 120 days, as it goes. A file takes a minute or two of one core.
+That writes `static.nc`, and a file in `states/` for every 120 days, as it goes. A file takes a core 1 to 2 minutes.
 """
 
 import argparse
@@ -84,7 +84,7 @@ def write(data: xr.Dataset, path: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--out", type=Path, required=True, help="A new folder.")
-    parser.add_argument("--files", type=int, default=33, help=f"How many files of {FILE_DAYS} days to write.")
+    parser.add_argument("--files", type=int, default=32, help=f"How many files of {FILE_DAYS} days to write.")
     parser.add_argument("--hours", type=int, default=6, choices=[1, 2, 3, 6, 12, 24], help="Between saved states.")
     options = parser.parse_args()
     (options.out / "states").mkdir(parents=True)

@@ -33,6 +33,7 @@ settings.load_profile("seeded")
 
 def pytest_collection_finish():
     gc.freeze()  # or every full collection walks all that torch and Numba have imported
+    gc.set_threshold(50_000)
 
 
 def pytest_unconfigure():

@@ -110,7 +110,7 @@ def _on_shared_levels(field: xr.DataArray, stacks: Stacks) -> xr.DataArray:
     if (dim := next(alike, None)) is None:
         dim = f"{levels.dim}_{len(stacks) + 1}" if levels.dim in stacks else levels.dim
         coordinate = (
-            field[dim].variable if dim == levels.name else xr.Variable(dim, list(levels.values), KINDS[levels.kind])
+            field[dim].variable if dim == levels.name else xr.Variable([dim], list(levels.values), KINDS[levels.kind])
         )
         stacks[dim] = levels, coordinate
     shared, coordinate = stacks[dim]
@@ -149,7 +149,7 @@ def _concatenate(name: str, parts: list[_Part], time: Hashable, plane: tuple[Has
     sources = [(part.field.variable, part.holes, conversion_of(part.field, units)) for part in parts]
     sizes = {**({} if time in first.dims else {time: 1}), **first.sizes, time: len(times)}
     variable = lazy(sizes, partial(_read_parts, sources, time, plane, owners, positions), attrs)
-    dates = xr.Variable(time, calendar.dates(times[order]), {} if time == "time" else {"standard_name": "time"})
+    dates = xr.Variable([time], calendar.dates(times[order]), {} if time == "time" else {"standard_name": "time"})
     joined = xr.DataArray(variable, {**first.coords, time: dates}, name=name)
     joined.encoding = {key: value for key, value in first.encoding.items() if key == "preferred_chunks"}
     return joined

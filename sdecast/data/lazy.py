@@ -56,7 +56,8 @@ def block(variable: xr.Variable, indices: Indices) -> np.ndarray:
     """The values at `indices`, with axes in their order. An axis that the variable lacks has length 1."""
     loaded = variable.isel({dim: as_slice(indices[dim]) for dim in variable.dims}).values
     order = [variable.dims.index(dim) for dim in indices if dim in variable.dims]
-    return np.expand_dims(loaded.transpose(order), [i for i, dim in enumerate(indices) if dim not in variable.dims])
+    lacking = tuple(i for i, dim in enumerate(indices) if dim not in variable.dims)
+    return np.expand_dims(loaded.transpose(order), lacking)
 
 
 def merge_versions(field: xr.DataArray) -> xr.DataArray:

@@ -70,7 +70,7 @@ class Summary:
         return dict(outputs)
 
     def coordinates(self, sample: xr.Dataset) -> dict[str, xr.Variable]:
-        coordinates = {}
+        coordinates: dict[str, xr.Variable] = {}
         for field, sides in self.thresholds.items():
             units = {"units": sample[field].attrs["units"]} if "units" in sample[field].attrs else {}
             for side, values in sides.items():

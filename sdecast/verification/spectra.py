@@ -24,7 +24,7 @@ def power_spectrum(fields: Tensor | np.ndarray, grid: Grid) -> np.ndarray:
     ky, kx = np.fft.fftfreq(rows, 1 / rows)[:, None], np.arange(columns // 2 + 1)
     shells = np.rint(max(height, width) * np.hypot(ky / height, kx / width)).astype(np.int64).ravel()
     power = _power(torch.fft.rfft2(fields, norm="forward"), columns).flatten(-2)
-    total = power.new_zeros(*power.shape[:-1], shells.max() + 1)
+    total = power.new_zeros(*power.shape[:-1], int(shells.max()) + 1)
     return total.index_add_(-1, torch.from_numpy(shells).to(fields.device), power).cpu().numpy()
 
 

@@ -1,8 +1,8 @@
 """What the compiled kernels cost, by the count of their instructions. `make test-oldest` counts on Triton 3.6."""
 
 import json
+from importlib.metadata import version
 
-import pytest
 import torch
 
 import sdesolve
@@ -36,8 +36,8 @@ def test_time_loops_keep_to_their_budgets():
     assert counts["MLP"].instructions < counts["gradient of MLP"].instructions <= 4.5 * counts["MLP"].instructions
 
 
-@pytest.mark.parametrize("architecture", [80, 90])
-def test_every_kind_of_kernel_compiles_and_stays_on_the_chip(architecture):
+def test_every_kind_of_kernel_compiles_and_stays_on_the_chip():
+    architecture = 80 if version("triton").startswith("3.6") else 90  # the older card with the older compiler
     found = compiled(f"print_compiled({architecture})")
     assert found["fit"] and found["compiled once"]
     assert found["quotients and roots"] == ["div.rn.f32", "sqrt.approx.ftz.f32", "sqrt.rn.f32"]  # the noise's is rough
