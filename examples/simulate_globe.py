@@ -84,7 +84,7 @@ def write(data: xr.Dataset, path: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--out", type=Path, required=True, help="A new folder.")
-    parser.add_argument("--files", type=int, default=32, help=f"How many files of {FILE_DAYS} days to write.")
+    parser.add_argument("--files", type=int, default=31, help=f"How many files of {FILE_DAYS} days to write.")
     parser.add_argument("--hours", type=int, default=6, choices=[1, 2, 3, 6, 12, 24], help="Between saved states.")
     options = parser.parse_args()
     (options.out / "states").mkdir(parents=True)
