@@ -78,10 +78,10 @@ def test_every_drift_and_loss_traces_as_one_graph(name):
 
 @pytest.fixture
 def graphs(monkeypatch):
-    """Let the CPU compile, by a back end that only lists the graphs it is given."""
+    """Let the CPU compile, by a back end that only counts the inputs of each graph."""
     seen = []
     monkeypatch.setattr(compiling, "DEVICES", ("cpu",))
-    monkeypatch.setattr(compiling, "BACKEND", lambda graph, inputs: seen.append(graph) or graph.forward)
+    monkeypatch.setattr(compiling, "BACKEND", lambda graph, inputs: seen.append(len(inputs)) or graph.forward)
     return seen
 
 
