@@ -76,7 +76,8 @@ def pytest(arguments, seconds, folder, **environment):
 
 
 def tests(seconds, folder):
-    return pytest([*TESTS, *PARALLEL], seconds, folder, **ONE_THREAD)
+    """Each outcome is printed with its test's name at once, since a run that is killed writes no report."""
+    return pytest([*TESTS, *PARALLEL, "-vv"], seconds, folder, **ONE_THREAD)
 
 
 def empty_log(folder):
