@@ -144,7 +144,11 @@ class Trainer:
         if at.step == 1:  # which compiles kernels
             at.stage_started = budget.elapsed()
         spent = budget.elapsed() - at.stage_started
-        allowed = budget.allowance(at.stage_started, [stage.share for stage in self.stages[at.stage :]], checks)
+        shares = [stage.share for stage in self.stages[at.stage :]]
+        if total is not None and self.stages[at.stage].solves:
+            # Its steps slow down as the drift sharpens. Cut short, it would leave the next stage little to build on.
+            shares = [sum(shares)]
+        allowed = budget.allowance(at.stage_started, shares, checks)
         if total is None:
             total = schedule.total_steps(at.step, durations, spent, allowed)
         else:

@@ -45,6 +45,12 @@ def test_a_run_ends_on_time_if_the_machine_slows_down(weather, tiny, clock):
     assert clock.now <= 66
 
 
+def test_the_first_stage_through_the_solver_takes_the_time_of_the_next_if_its_steps_slow_down(weather, tiny, clock):
+    clock.step, clock.unit, clock.slowness = 1.0, 0.001, lambda now: 1 if now < 16 else 2
+    model = sdecast.fit(weather, tiny, minutes=1, matching_share=0.1, horizon=2)
+    assert model.config.steps[1] > 22 and clock.now <= 66  # Its own 27 s would hold only 19 of the planned steps.
+
+
 def test_a_job_that_cannot_fit_is_refused_at_once(weather, tiny, clock, tmp_path):
     clock.unit = 2.0
     with pytest.raises(ValueError, match=r"cannot fit in 1 min.* about \d+ min here"):
