@@ -15,11 +15,12 @@ CHOICES: dict[str, tuple[Any, ...]] = {
     "noise": (None, "scalar", "cell", "field", "state"),
     "optimiser": ("matrix", "adamw"),
     "envelope": (None, True, False),
+    "pretrained": (None, True, False),
     "precision": ("auto", "float32"),
     "scheme": (None, *EVALUATIONS),
 }
 
-UNRECORDED: dict[str, Any] = {"memory": 0, "envelope": False, "spectral_weight": 0.0}
+UNRECORDED: dict[str, Any] = {"memory": 0, "envelope": False, "spectral_weight": 0.0, "pretrained": False}
 """What a stored run had, if its record lacks the setting, as those of version 0.1 do."""
 
 
@@ -70,6 +71,7 @@ class Config:
         memory: How many earlier states a forecast may use. By default 4 on a globe, and else 0.
         envelope: Keep the energy at each scale, and global means, within the range of the data. By default, unless
             both axes wrap or the model is driven.
+        pretrained: Start from the packaged model globe, if no other is given. By default, where it suits the data.
         subsets: For a model that others will start from: groups of variables, such as z500,t850. Each sample shows
             one of them, or all the variables.
         posterior: The U-Net that corrects the bridge between two states. With kind none the bridge is linear.
@@ -133,6 +135,7 @@ class Config:
     envelope: bool | None = None
     spectral_weight: float | None = None
     subsets: list[str] | None = None
+    pretrained: bool | None = None
 
     @classmethod
     def from_json(cls, record: dict[str, Any]) -> "Config":

@@ -66,7 +66,7 @@ def adapted(
     _require_same(tuple(name for name in NETWORKS if name != "mirror"), config, theirs.config)
     if layout.grid != theirs.layout.grid and not (is_globe(layout.grid) and is_globe(theirs.layout.grid)):
         raise ValueError("The data lie on another grid than the model to go on from, and only global grids may differ.")
-    matches = _shared_channels(theirs.layout, layout, data)
+    matches = shared_channels(theirs.layout, layout, data)
     if not matches:
         raise ValueError(
             f"The model to go on from forecasts {', '.join(theirs.layout.channels)}, and none of these is among "
@@ -94,7 +94,7 @@ def _adaptable(blueprint: Blueprint) -> bool:
     return not (blueprint.driven or blueprint.config.drift.kind == "paper" or all(blueprint.layout.grid.periodic))
 
 
-def _shared_channels(theirs: Layout, ours: Layout, data: xr.Dataset) -> dict[int, Match]:
+def shared_channels(theirs: Layout, ours: Layout, data: xr.Dataset) -> dict[int, Match]:
     """Our channels that the source has too, under whatever names, levels and units `data` hold them."""
     fields = fields_of(data)
     places = [place for variable in ours.variables for place in variable.places(fields)]

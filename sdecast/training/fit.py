@@ -21,7 +21,6 @@ from ..config.times import show_duration
 from ..data.conventions import as_data
 from ..data.fingerprint import fingerprint
 from ..data.opening import Paths
-from ..model.folder import PACKAGED, load
 from ..model.model import Model
 from ..nets.precision import has_bfloat16
 from ..storage import checkpoint, ranks
@@ -31,6 +30,7 @@ from .finishing import Finishing, affordable_starts
 from .loop import Position, Trainer
 from .origin import Origin, inherited, origin_of
 from .period import Period
+from .pretrained import is_packaged
 from .ranges import describe_bounds
 from .stages import plan, step_counts
 
@@ -108,6 +108,8 @@ def train_model(
     budget.finishing = finishing.cost()
     trainer = Trainer(model, stages, training, finishing.short, budget, at, folder, say)
     say(_introduction(model, training))
+    if origin.remark:
+        say(origin.remark)
     if record is not None:
         trainer.restore(record, tensors)
         say(f"Resuming after {at.seconds:.0f} s, at step {at.step} of stage {at.stage + 1}.")
@@ -128,7 +130,7 @@ def _fingerprint(origin: Origin) -> dict[str, Any]:
         seen["forcing_sha256"] = fingerprint(data.forcing)["sha256"]
     if source is None:
         return seen
-    if source.config.subsets and source.seen == load(PACKAGED / "globe", "cpu").seen:
+    if is_packaged(source):
         return seen | {"simulated_sha256": source.seen["sha256"]}  # Real weather of its nominal dates is unseen.
     return seen | {"before": source.seen if source.layout == data.states.layout else _by_date_alone(source.seen)}
 
