@@ -72,7 +72,8 @@ _OUTSIDE_WORLD = {
 """Clocks, fresh entropy and files: what they give leaves no trace in any object."""
 
 _ONLOOKERS = {"__init__", "__post_init__", "__repr__", "__str__", "__eq__", "__hash__", "__del__", "__copy__"}
-_ONLOOKERS |= {"__deepcopy__", "__getstate__", "__setstate__", "__reduce__", "__reduce_ex__", "__annotate_func__"}
+_ONLOOKERS |= {"__deepcopy__", "__getstate__", "__setstate__", "__reduce__", "__reduce_ex__"}
+_ONLOOKERS |= {"__replace__", "__annotate_func__"}
 """Methods that name all of an instance's attributes, as a dataclass's do, and call none of them in a solve."""
 
 _UNWATCHED = "modules", "stdout", "stderr"

@@ -141,6 +141,18 @@ def test_a_dataclass_that_is_compared_counts_with_all_its_fields():
         assert ((sdeint(sde, Y0, [0, 1], **OPTIONS)[1] - Y0).sign() == sign).all()
 
 
+def test_a_drift_that_reads_a_dataclass_skips_its_set_up_when_repeated(problems):
+    @dataclasses.dataclass(frozen=True)
+    class Rates:
+        decay: float
+
+    rates = Rates(0.5)
+    sde = SDE(lambda t, y: -rates.decay * y, lambda t, y: 0.1)
+    for _ in range(6):
+        sdeint(sde, Y0, [0, 1], **OPTIONS)
+    assert len(problems) <= 3
+
+
 def test_tensors_that_were_tied_may_come_apart(problems):
     def sde(a, b):
         return SDE(lambda t, y: -a * y, lambda t, y: b * y)
