@@ -54,11 +54,11 @@ def origin_of(
 
     if source is not None:
         config = replace(config, pretrained=False)
+        if pretrained.is_packaged(source):
+            config = pretrained.without_matching(config)
     elif config.pretrained:
         source = pretrained.globe()
         config = pretrained.settings_for(config)
-    if source is not None and pretrained.is_packaged(source):
-        config = pretrained.without_matching(config)
     asked, config = config, replace(config, pretrained=bool(config.pretrained))
 
     if source is not None and _goes_on_unchanged(source, data, config, static):
@@ -76,7 +76,7 @@ def origin_of(
     if not pretrained.may_suit(asked, layout) or not shared_channels(pretrained.globe().layout, layout, data):
         return Origin(fresh, whole, None)
     globe = pretrained.globe()
-    config = chosen_for(pretrained.without_matching(pretrained.settings_for(asked)), layout)
+    config = chosen_for(pretrained.settings_for(asked), layout)
     taught = adapted(globe.dynamics, data, config, split, training, static, resumed)
     wins, remark = pretrained.trial(taught.to(device), fresh.to(device), validation)
     return Origin(taught, whole, globe, remark) if wins else Origin(fresh, whole, None, remark)

@@ -37,9 +37,10 @@ def may_suit(config: Config, layout: Layout) -> bool:
 
 
 def settings_for(config: Config) -> Config:
-    """`config` with globe's networks, where it has the default ones."""
+    """`config` with globe's networks and stages, where it has the default ones."""
     left_open = [name for name in NETWORKS if getattr(config, name) == getattr(Config(), name)]
-    return replace(config, pretrained=True, **{name: getattr(globe().config, name) for name in left_open})
+    networks = {name: getattr(globe().config, name) for name in left_open}
+    return without_matching(replace(config, pretrained=True, **networks))
 
 
 def without_matching(config: Config) -> Config:

@@ -8,6 +8,7 @@ import torch
 import xarray as xr
 
 import sdecast
+from sdecast.model.folder import PACKAGED
 from sdecast.nets.given import Context
 from sdecast.training.origin import inherited
 from tests.cast.conftest import make_weather
@@ -89,3 +90,19 @@ def test_the_sources_training_period_stays_out_of_the_test_period_of_a_subset(mo
 def test_what_cannot_be_carried_over_is_refused(change, settings, message):
     with pytest.raises(ValueError, match=message):
         sdecast.fit(change(three()), inherited(source()), init_from=source(), **settings, **UNMOVED)
+
+
+def test_the_packaged_globe_forecasts_and_hides_no_real_dates_from_a_model_that_goes_on_from_it(weather):
+    globe = sdecast.load("globe", "cpu")
+    assert globe.layout.names == ["z500", "t850", "t2m", "u10", "v10", "msl"]
+    assert sum(file.stat().st_size for file in (PACKAGED / "globe").iterdir()) <= 5_000_000
+    grid, (means, deviations) = globe.layout.grid, globe.climate()
+    fields = {name: (("lat", "lon"), mean.numpy()) for name, mean in zip(globe.layout.names, means, strict=True)}
+    climate = xr.Dataset(fields, {"lat": list(grid.y), "lon": list(grid.x), "time": weather.time.values[0]})
+    change = globe.forecast(climate, "6h", members=1).z500 - climate.z500
+    assert 0 < change.std() < deviations[0].mean().item() / 2
+
+    in_its_years = weather.assign_coords(time=weather.time - np.timedelta64(20 * 365, "D"))
+    ours = sdecast.fit(in_its_years, init_from=globe, **UNMOVED)
+    assert ours.layout.names == ["z500", "t850"] and list(ours.static_fields()) == ["orography", "lsm"]
+    assert sdecast.score(ours, in_its_years, "6h", members=2).time.min() == ours.split.test_from
